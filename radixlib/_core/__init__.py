@@ -1,0 +1,1 @@
+"""The compiled building blocks. Nothing in here is public."""

@@ -1,0 +1,47 @@
+"""The vector loops of simd.h, chosen once at import. RADIXLIB_PORTABLE=1 forces the portable ones."""
+
+import os
+
+from libc.stdint cimport uint8_t
+
+
+cdef extern from "simd.h" nogil:
+    ctypedef struct rx_kernels:
+        const char* name
+        size_t (*mismatch)(const uint32_t*, const uint32_t*, size_t) noexcept nogil
+        uint32_t (*or32)(const uint32_t*, size_t) noexcept nogil
+        uint32_t (*copy32)(const uint32_t*, uint32_t*, size_t) noexcept nogil
+        uint64_t (*narrow)(const uint64_t*, uint32_t*, size_t) noexcept nogil
+        void (*widen)(const void*, int, uint32_t*, size_t) noexcept nogil
+        void (*digest)(const uint8_t*, size_t, size_t, uint64_t*) noexcept nogil
+
+    rx_kernels rx_choose(bint portable)
+
+
+cdef rx_kernels chosen = rx_choose(os.environ.get("RADIXLIB_PORTABLE", "0") not in ("", "0"))
+
+PATH = chosen.name.decode("ascii")
+
+
+cdef size_t mismatch(const uint32_t* a, const uint32_t* b, size_t count) noexcept nogil:
+    return chosen.mismatch(a, b, count)
+
+
+cdef uint32_t or_words(const uint32_t* source, size_t count) noexcept nogil:
+    return chosen.or32(source, count)
+
+
+cdef uint32_t copy_words(const uint32_t* source, uint32_t* target, size_t count) noexcept nogil:
+    return chosen.copy32(source, target, count)
+
+
+cdef uint64_t narrow_words(const uint64_t* source, uint32_t* target, size_t count) noexcept nogil:
+    return chosen.narrow(source, target, count)
+
+
+cdef void widen_words(const void* source, int item_bytes, uint32_t* target, size_t count) noexcept nogil:
+    chosen.widen(source, item_bytes, target, count)
+
+
+cdef void digest_blocks(const void* source, size_t block_bytes, size_t count, uint64_t* digests) noexcept nogil:
+    chosen.digest(<const uint8_t*>source, block_bytes, count, digests)

@@ -1,0 +1,189 @@
+"""Key intake: every kind of id sequence, narrowed to 32 bits and range-checked in one pass."""
+
+import array as stdlib_array
+
+import numpy
+
+cimport cython
+cimport numpy as cnp
+from cpython.object cimport PyObject
+from cpython.sequence cimport PySequence_Fast_GET_SIZE, PySequence_Fast_ITEMS
+from cpython.unicode cimport PyUnicode_DATA, PyUnicode_KIND
+from libc.stdint cimport uint64_t
+from libc.string cimport memcpy
+
+from radixlib._core.arguments cimport brief, check_int
+from radixlib._core.kernels cimport copy_words, narrow_words, or_words, widen_words
+from radixlib._core.memory cimport allocate, count_allocation, deallocate
+
+
+cdef extern from *:
+    """
+    /* The value of an exact int without a call where it has one digit; all ones for anything that is no id. */
+    static inline uint64_t rx_id_of(PyObject *item) {
+        int overflow;
+        if (!PyLong_CheckExact(item)) return UINT64_MAX;
+    #if PY_VERSION_HEX >= 0x030C0000
+        if (PyUnstable_Long_IsCompact((PyLongObject *)item))
+            return (uint64_t)(int64_t)PyUnstable_Long_CompactValue((PyLongObject *)item);
+    #else
+        if (Py_SIZE(item) == 1) return ((PyLongObject *)item)->ob_digit[0];
+    #endif
+        return (uint64_t)PyLong_AsLongLongAndOverflow(item, &overflow);
+    }
+    """
+    uint64_t id_of "rx_id_of"(PyObject* item) noexcept
+
+
+cnp.import_array()
+
+# Scratch space above this many words is given back once prompts are short again.
+cdef Py_ssize_t KEPT_SCRATCH = 1 << 21
+
+MAX_PROMPT_LENGTH = MAX_LENGTH
+
+
+@cython.final
+cdef class Ids:
+    def __cinit__(self, str name not None, int bits):
+        self.name = name
+        self.bits = bits
+
+    def __dealloc__(self):
+        deallocate(self.scratch)
+
+    cdef int read(self, object source, bint borrow) except -1:
+        if is_plain_array(source):
+            return self.read_array(source, borrow)
+        if isinstance(source, (list, tuple)):
+            return self.read_sequence(source)
+        if type(source) is range:
+            return self.read_range(source)
+        if not isinstance(source, (stdlib_array.array, memoryview)) and not hasattr(source, "__array__"):
+            raise TypeError(f"{self.name} must be a list, tuple, range or array of ints, not {type(source).__name__}")
+        try:
+            array = numpy.asarray(source)
+        except (TypeError, RuntimeError) as error:  # a tensor on a GPU, or one that needs gradients
+            raise TypeError(f"{self.name} cannot be read as an array on the CPU: {error}") from error
+        return self.read_array(array, borrow)
+
+    cdef int read_text(self, str text) except -1:
+        self.resize(len(text))
+        widen_words(PyUnicode_DATA(text), PyUnicode_KIND(text), self.scratch, self.length)
+        return 0
+
+    cdef void release(self) noexcept:
+        self.borrowed = None
+        self.length = 0
+
+    cdef int resize(self, Py_ssize_t length) except -1:
+        cdef uint32_t* scratch
+        check_length(self.name, length)
+        if length >= self.capacity or (self.capacity > KEPT_SCRATCH and length < self.capacity // 16):
+            scratch = <uint32_t*>allocate(4 * (length + length // 2 + 64))
+            deallocate(self.scratch)
+            self.scratch, self.capacity = scratch, length + length // 2 + 64
+        self.data, self.length = self.scratch, length
+        return 0
+
+    cdef int read_array(self, object array, bint borrow) except -1:
+        cdef cnp.ndarray ids = <cnp.ndarray>array
+        cdef uint64_t seen
+        if cnp.PyArray_NDIM(ids) != 1:
+            raise ValueError(f"{self.name} must have one dimension, not shape {array.shape}")
+        if cnp.PyArray_DIM(ids, 0) == 0:  # `numpy.array([])` is float64
+            return self.resize(0)
+        if not cnp.PyArray_ISINTEGER(ids):
+            raise TypeError(f"{self.name} must hold ints, not {array.dtype}")
+        check_length(self.name, cnp.PyArray_DIM(ids, 0))
+        if not cnp.PyArray_ISCARRAY_RO(ids) or cnp.PyArray_ITEMSIZE(ids) < 4:
+            ids = <cnp.ndarray>array.astype(numpy.int64 if cnp.PyArray_ISSIGNED(ids) else numpy.uint64, order="C")
+
+        cdef Py_ssize_t length = cnp.PyArray_DIM(ids, 0)
+        cdef int bits = self.bits
+        if cnp.PyArray_ITEMSIZE(ids) == 8:
+            self.resize(length)
+            seen = narrow_words(<uint64_t*>cnp.PyArray_DATA(ids), self.scratch, length)
+        else:
+            if cnp.PyArray_ISSIGNED(ids):
+                bits = 31
+            if borrow:
+                self.borrowed, self.data, self.length = ids, <uint32_t*>cnp.PyArray_DATA(ids), length
+                seen = or_words(self.data, length) if bits < 32 else 0
+            else:
+                self.resize(length)
+                seen = copy_words(<uint32_t*>cnp.PyArray_DATA(ids), self.scratch, length)
+        return self.read_one_by_one(ids.tolist()) if seen >> bits else 0
+
+    cdef int read_sequence(self, object sequence) except -1:
+        cdef uint64_t seen = 0, value
+        cdef PyObject** items
+        cdef uint32_t* words
+        cdef Py_ssize_t i
+        with cython.critical_section(sequence):
+            self.resize(PySequence_Fast_GET_SIZE(sequence))
+            items, words = PySequence_Fast_ITEMS(sequence), self.scratch
+            for i in range(self.length):
+                value = id_of(items[i])
+                seen |= value
+                words[i] = <uint32_t>value
+        return self.read_one_by_one(sequence) if seen >> self.bits else 0
+
+    cdef int read_range(self, object numbers) except -1:
+        cdef Py_ssize_t i, length = len(numbers[:MAX_LENGTH + 1])
+        self.resize(length)
+        if length == 0:
+            return 0
+        cdef uint32_t first = check_int(numbers[0], f"{self.name}[0]", 0, (1LL << self.bits) - 1)
+        check_int(numbers[length - 1], f"{self.name}[{length - 1}]", 0, (1LL << self.bits) - 1)
+        cdef uint32_t step = numbers.step & 0xFFFFFFFF
+        for i in range(length):
+            self.scratch[i] = first + <uint32_t>i * step
+        return 0
+
+    cdef int read_one_by_one(self, object values) except -1:
+        """The slow way: it takes NumPy scalars and other int-like values, and names the first bad one."""
+        cdef Py_ssize_t i
+        cdef tuple items = tuple(values)  # an `__index__` may change the caller's list
+        self.resize(len(items))
+        for i in range(self.length):
+            try:
+                self.scratch[i] = <uint32_t>check_int(items[i], "", 0, (1LL << self.bits) - 1)
+            except (TypeError, ValueError) as error:
+                kind = TypeError if isinstance(error, TypeError) else ValueError
+                raise kind(f"{self.name}[{i}] must be an int in [0, 2**{self.bits}), not {brief(items[i])}") from None
+        return 0
+
+
+cdef inline int check_length(str name, Py_ssize_t length) except -1:
+    if length > MAX_LENGTH:
+        raise ValueError(f"{name} is longer than the limit of {MAX_LENGTH:,}")
+    return 0
+
+
+cdef bint is_plain_array(object source) noexcept:
+    return cnp.PyArray_CheckExact(source)
+
+
+cdef object new_slots(Py_ssize_t count):
+    cdef cnp.npy_intp shape = count
+    count_allocation()
+    return cnp.PyArray_SimpleNew(1, &shape, cnp.NPY_INT32)
+
+
+cdef uint32_t* slots_data(object array) noexcept:
+    return <uint32_t*>cnp.PyArray_DATA(<cnp.ndarray>array)
+
+
+cdef object copy_slots(const uint32_t* slots, Py_ssize_t count):
+    array = new_slots(count)
+    if count:
+        memcpy(slots_data(array), slots, 4 * count)
+    return array
+
+
+def token_array(tokens, str name not None = "tokens"):
+    """A checked uint32 copy of `tokens`."""
+    cdef Ids ids = Ids(name, TOKEN_BITS)
+    ids.read(tokens, True)
+    return copy_slots(ids.data, ids.length).view(numpy.uint32)

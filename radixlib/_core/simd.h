@@ -1,0 +1,168 @@
+/* The loops that touch every token, once in portable C and once with AVX2, chosen at run time.
+ * Both paths give the same results, bit for bit. */
+#ifndef RADIXLIB_SIMD_H
+#define RADIXLIB_SIMD_H
+
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__x86_64__) && defined(__GNUC__)
+#include <immintrin.h>
+#define RX_HAS_AVX2 1
+#define RX_AVX2 static __attribute__((target("avx2")))
+#endif
+
+#define RX_STRIPE 32    /* bytes that a digest takes in one step */
+#define RX_SEGMENT 2048 /* bytes that one pass over the secret covers */
+
+static uint64_t rx_secret[2][RX_SEGMENT / 8];
+
+static inline uint64_t rx_mix(uint64_t x) {
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9ULL;
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EBULL;
+    return x ^ (x >> 31);
+}
+
+/* Plain loops that the compiler vectorises for whichever target they are instantiated with.
+ * Each returns the OR of its input, from which the caller reads whether every value was in range. */
+#define RX_DEFINE_PASSES(LINKAGE, path)                                                         \
+    LINKAGE uint32_t rx_or32_##path(const uint32_t *in, size_t n) {                             \
+        uint32_t a = 0, b = 0;                                                                  \
+        size_t half = n / 2;                                                                    \
+        for (size_t i = 0; i < half; i++) { /* two streams keep more cache misses in flight */  \
+            a |= in[i];                                                                         \
+            b |= in[half + i];                                                                  \
+        }                                                                                       \
+        return a | b | (n ? in[n - 1] : 0);                                                     \
+    }                                                                                           \
+    LINKAGE uint32_t rx_copy32_##path(const uint32_t *in, uint32_t *__restrict out, size_t n) { \
+        uint32_t seen = 0;                                                                      \
+        for (size_t i = 0; i < n; i++) seen |= out[i] = in[i];                                  \
+        return seen;                                                                            \
+    }                                                                                           \
+    LINKAGE uint64_t rx_narrow_##path(const uint64_t *in, uint32_t *__restrict out, size_t n) { \
+        uint64_t seen = 0;                                                                      \
+        for (size_t i = 0; i < n; i++) {                                                        \
+            seen |= in[i];                                                                      \
+            out[i] = (uint32_t)in[i];                                                           \
+        }                                                                                       \
+        return seen;                                                                            \
+    }                                                                                           \
+    LINKAGE void rx_widen_##path(const void *in, int bytes, uint32_t *__restrict out, size_t n) { \
+        if (bytes == 1)                                                                         \
+            for (size_t i = 0; i < n; i++) out[i] = ((const uint8_t *)in)[i];                   \
+        else if (bytes == 2)                                                                    \
+            for (size_t i = 0; i < n; i++) out[i] = ((const uint16_t *)in)[i];                  \
+        else if (n)                                                                             \
+            memcpy(out, in, 4 * n);                                                             \
+    }
+
+/* Digests of `count` consecutive blocks. SUM hashes whole stripes; a block's ragged end is padded with zeros. */
+#define RX_DEFINE_DIGEST(LINKAGE, path)                                                          \
+    LINKAGE void rx_digest_##path(const uint8_t *in, size_t size, size_t count, uint64_t *out) { \
+        size_t whole = size - size % RX_STRIPE;                                                  \
+        for (size_t block = 0; block < count; block++, in += size) {                             \
+            uint64_t digest = size;                                                              \
+            for (size_t at = 0; at < whole; at += RX_SEGMENT) {                                  \
+                size_t bytes = whole - at < RX_SEGMENT ? whole - at : RX_SEGMENT;                \
+                digest = rx_mix(digest + rx_sum_##path(in + at, bytes));                         \
+            }                                                                                    \
+            if (whole < size) {                                                                  \
+                uint8_t last[RX_STRIPE] = {0};                                                   \
+                memcpy(last, in + whole, size - whole);                                          \
+                digest = rx_mix(digest + rx_sum_##path(last, RX_STRIPE));                        \
+            }                                                                                    \
+            out[block] = digest;                                                                 \
+        }                                                                                        \
+    }
+
+static size_t rx_mismatch_portable(const uint32_t *a, const uint32_t *b, size_t n) {
+    size_t i = 0;
+    while (i + 64 <= n && memcmp(a + i, b + i, 256) == 0) i += 64;
+    while (i < n && a[i] == b[i]) i++;
+    return i;
+}
+
+/* Two NH sums (the hash inside UMAC) under different secrets, since one alone is only good for 32 bits. */
+static inline uint64_t rx_sum_portable(const uint8_t *in, size_t bytes) {
+    uint64_t first = 0, second = 0;
+    for (size_t i = 0; i < bytes / 8; i++) {
+        uint64_t word, x, y;
+        memcpy(&word, in + 8 * i, 8);
+        x = word ^ rx_secret[0][i];
+        y = word ^ rx_secret[1][i];
+        first += (x & 0xFFFFFFFFu) * (x >> 32);
+        second += (y & 0xFFFFFFFFu) * (y >> 32);
+    }
+    return first + (second << 32 | second >> 32);
+}
+
+RX_DEFINE_PASSES(static, portable)
+RX_DEFINE_DIGEST(static, portable)
+
+#ifdef RX_HAS_AVX2
+#define RX_LOAD(address) _mm256_loadu_si256((const __m256i *)(address))
+
+RX_AVX2 size_t rx_mismatch_avx2(const uint32_t *a, const uint32_t *b, size_t n) {
+    size_t i = 0;
+    for (; i + 32 <= n; i += 32) {
+        __m256i differ = _mm256_setzero_si256();
+        for (size_t j = i; j < i + 32; j += 8)
+            differ = _mm256_or_si256(differ, _mm256_xor_si256(RX_LOAD(a + j), RX_LOAD(b + j)));
+        if (!_mm256_testz_si256(differ, differ)) break;
+    }
+    for (; i + 8 <= n; i += 8) {
+        unsigned differ = ~(unsigned)_mm256_movemask_epi8(_mm256_cmpeq_epi32(RX_LOAD(a + i), RX_LOAD(b + i)));
+        if (differ) return i + (size_t)__builtin_ctz(differ) / 4;
+    }
+    while (i < n && a[i] == b[i]) i++;
+    return i;
+}
+
+RX_AVX2 inline uint64_t rx_sum_avx2(const uint8_t *in, size_t bytes) {
+    __m256i first = _mm256_setzero_si256(), second = first, pairs;
+    __m128i sums;
+    uint64_t low, high;
+    for (size_t at = 0; at < bytes; at += RX_STRIPE) {
+        __m256i words = RX_LOAD(in + at);
+        __m256i x = _mm256_xor_si256(words, RX_LOAD(&rx_secret[0][at / 8]));
+        __m256i y = _mm256_xor_si256(words, RX_LOAD(&rx_secret[1][at / 8]));
+        first = _mm256_add_epi64(first, _mm256_mul_epu32(x, _mm256_srli_epi64(x, 32)));
+        second = _mm256_add_epi64(second, _mm256_mul_epu32(y, _mm256_srli_epi64(y, 32)));
+    }
+    pairs = _mm256_add_epi64(_mm256_unpacklo_epi64(first, second), _mm256_unpackhi_epi64(first, second));
+    sums = _mm_add_epi64(_mm256_castsi256_si128(pairs), _mm256_extracti128_si256(pairs, 1));
+    low = (uint64_t)_mm_cvtsi128_si64(sums);
+    high = (uint64_t)_mm_extract_epi64(sums, 1);
+    return low + (high << 32 | high >> 32);
+}
+
+RX_DEFINE_PASSES(RX_AVX2, avx2)
+RX_DEFINE_DIGEST(RX_AVX2, avx2)
+#endif
+
+typedef struct {
+    const char *name;
+    size_t (*mismatch)(const uint32_t *, const uint32_t *, size_t);
+    uint32_t (*or32)(const uint32_t *, size_t);
+    uint32_t (*copy32)(const uint32_t *, uint32_t *, size_t);
+    uint64_t (*narrow)(const uint64_t *, uint32_t *, size_t);
+    void (*widen)(const void *, int, uint32_t *, size_t);
+    void (*digest)(const uint8_t *, size_t, size_t, uint64_t *);
+} rx_kernels;
+
+#define RX_KERNELS(path) \
+    ((rx_kernels){#path, rx_mismatch_##path, rx_or32_##path, rx_copy32_##path, rx_narrow_##path, \
+                  rx_widen_##path, rx_digest_##path})
+
+static rx_kernels rx_choose(int portable) {
+    for (uint64_t i = 0; i < RX_SEGMENT / 4; i++) rx_secret[i % 2][i / 2] = rx_mix((i + 1) * 0x9E3779B97F4A7C15ULL);
+#ifdef RX_HAS_AVX2
+    if (!portable && __builtin_cpu_supports("avx2")) return RX_KERNELS(avx2);
+#endif
+    (void)portable;
+    return RX_KERNELS(portable);
+}
+
+#endif

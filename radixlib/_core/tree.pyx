@@ -1,0 +1,443 @@
+"""The one radix tree: descent, split, merge and unlink over symbols of a fixed width."""
+
+cimport cython
+from libc.stdint cimport INT32_MAX
+from libc.string cimport memcmp, memcpy, memset
+
+from radixlib._core.kernels cimport digest_blocks, mismatch, mix
+from radixlib._core.memory cimport allocate_zeroed, deallocate, reallocate
+from radixlib._core.spans cimport span_append, span_capacity, span_drop_back, span_drop_front, span_free, span_reserve
+
+from radixlib.errors import RadixError
+
+
+cdef Py_ssize_t FIRST_CAPACITY = 16
+
+
+@cython.final
+@cython.no_gc
+@cython.internal
+cdef class Space:
+    """A namespace, kept for as long as the root has a child in it."""
+
+    cdef object name
+    cdef Py_ssize_t branches
+
+
+@cython.final
+cdef class Tree:
+    def __cinit__(self, size_t width):
+        if width == 0:
+            raise ValueError("width must be at least 1")
+        self.width = width
+        self.spaces = {}
+        self.heaps = []
+        self.edges = <Edge*>allocate_zeroed(2 * FIRST_CAPACITY * sizeof(Edge))
+        self.edge_mask = 2 * FIRST_CAPACITY - 1
+        self.claim(sizeof(TreeNode))
+        self.add_lane(0, width)
+
+    def __dealloc__(self):
+        free_lanes_of_all(self)
+        deallocate(self.records)
+        deallocate(self.edges)
+
+    cdef Py_ssize_t claim(self, size_t size) except -1:
+        cdef size_t offset = self.record_size, record_size = offset + (size + 7) // 8 * 8
+        if self.used > 1:
+            raise RadixError("a tree's layout is fixed once it has nodes")
+        self.records = <char*>reallocate(self.records, FIRST_CAPACITY * record_size)
+        self.record_size, self.capacity = record_size, FIRST_CAPACITY
+        start_afresh(self)
+        return offset
+
+    cdef int add_lane(self, size_t offset, size_t width) except -1:
+        if self.lane_count == MAX_LANES:
+            raise RadixError(f"a tree has at most {MAX_LANES} lanes")
+        self.lanes[self.lane_count] = Lane(offset, width)
+        self.lane_count += 1
+        return 0
+
+    cdef Heap new_heap(self):
+        cdef Heap heap = Heap()
+        heap.reserve(self.capacity)
+        self.heaps.append(heap)
+        return heap
+
+    cdef Position descend(self, NodeId start, object namespace, const uint32_t* words, Py_ssize_t symbols) noexcept:
+        cdef TreeNode* node = self.at(start)
+        cdef Position reached = Position(start, node.length, node.depth)
+        cdef PyObject* space = node.space
+        cdef size_t width = self.width
+        cdef NodeId child
+        cdef int32_t same
+        if start == ROOT and namespace is not None:
+            entry = self.spaces.get(namespace)
+            if entry is None:
+                return reached
+            space = <PyObject*>entry
+        while symbols and node.first_child != NO_NODE:
+            child = find_child(self, reached.node, space, words)
+            if child == NO_NODE:
+                break
+            node = self.at(child)
+            same = min(<Py_ssize_t>node.length, symbols)
+            if same > 1:
+                same = 1 + mismatch(node.key.data + width, words + width, (same - 1) * width) // width
+            reached = Position(child, same, reached.depth + same)
+            if same < node.length:
+                break
+            words += same * width
+            symbols -= same
+        return reached
+
+    cdef NodeId add_leaf(self, NodeId parent, object namespace, const uint32_t* words, Py_ssize_t symbols) except -1:
+        cdef Span key = Span(NULL, 0, 0)
+        cdef PyObject* space = self.at(parent).space
+        if symbols > INT32_MAX - self.at(parent).depth:
+            raise ValueError("a prefix must be shorter than 2**31")
+        make_room(self)
+        span_append(&key, words, symbols * self.width)
+        if parent == ROOT and namespace is not None:
+            try:
+                space = enter_space(self, namespace)
+            except BaseException:
+                span_free(&key)
+                raise
+        cdef NodeId leaf = take_record(self)
+        cdef TreeNode* node = self.at(leaf)
+        memset(node, 0, self.record_size)
+        node.key, node.space, node.serial = key, space, next_serial(self)
+        node.length, node.depth = symbols, self.at(parent).depth + symbols
+        node.first_child = NO_NODE
+        link(self, parent, leaf)
+        return leaf
+
+    cdef NodeId split(self, NodeId node, Py_ssize_t head) except -1:
+        cdef Span copies[MAX_LANES]
+        cdef Span* whole
+        cdef size_t upper_words
+        cdef int i
+        make_room(self)
+        cdef TreeNode* lower = self.at(node)
+        cdef Py_ssize_t tail = lower.length - head
+
+        # The longer half of each lane keeps the block, so a split never copies more than was matched.
+        memset(copies, 0, self.lane_count * sizeof(Span))
+        try:
+            for i in range(self.lane_count):
+                whole = lane_of(self, node, i)
+                upper_words = words_before_tail(self, whole, i, tail)
+                if 2 * upper_words <= whole.length:
+                    span_append(&copies[i], whole.data, upper_words)
+                else:
+                    span_append(&copies[i], whole.data + upper_words, whole.length - upper_words)
+        except BaseException:
+            for i in range(self.lane_count):
+                span_free(&copies[i])
+            raise
+
+        cdef NodeId parent = take_record(self)
+        cdef TreeNode* upper = self.at(parent)
+        memcpy(upper, lower, self.record_size)
+        for i in range(self.lane_count):
+            whole = lane_of(self, node, i)
+            if 2 * words_before_tail(self, whole, i, tail) <= whole.length:
+                lane_of(self, parent, i)[0] = copies[i]
+                span_drop_front(whole, copies[i].length)
+            else:
+                span_drop_back(lane_of(self, parent, i), copies[i].length)
+                whole[0] = copies[i]
+        upper.serial, upper.first_child = next_serial(self), NO_NODE
+        upper.length, upper.depth, lower.length = head, lower.depth - tail, tail
+        take_place(self, node, parent)
+        link(self, parent, node)
+        return parent
+
+    cdef int absorb_parent(self, NodeId node) except -1:
+        cdef TreeNode* lower = self.at(node)
+        cdef NodeId parent = lower.parent
+        cdef Span* head
+        cdef Span* tail
+        cdef int i
+        for i in range(self.lane_count):
+            if lane_of(self, parent, i).length:
+                span_reserve(lane_of(self, parent, i), lane_of(self, node, i).length)
+        remove_edge(self, node)
+        for i in range(self.lane_count):
+            head, tail = lane_of(self, parent, i), lane_of(self, node, i)
+            if head.length:
+                span_append(head, tail.data, tail.length)
+                head[0], tail[0] = tail[0], head[0]
+        lower.length += self.at(parent).length
+        take_place(self, parent, node)
+        free_record(self, parent)
+        return 0
+
+    cdef void trim(self, NodeId leaf, Py_ssize_t symbols) noexcept:
+        cdef TreeNode* node = self.at(leaf)
+        cdef Span* span
+        cdef int i
+        if symbols == node.length:
+            unlink(self, leaf)
+            free_record(self, leaf)
+            return
+        for i in range(self.lane_count):
+            span = lane_of(self, leaf, i)
+            span_drop_back(span, span.length - words_before_tail(self, span, i, symbols))
+        node.length -= symbols
+        node.depth -= symbols
+        node.serial = next_serial(self)
+
+    cdef void clear(self) noexcept:
+        free_lanes_of_all(self)
+        memset(self.edges, 0, (self.edge_mask + 1) * sizeof(Edge))
+        self.spaces.clear()
+        for heap in self.heaps:
+            (<Heap>heap).clear()
+        start_afresh(self)
+
+    cdef object namespace_of(self, NodeId node):
+        return (<Space>self.at(node).space).name if self.at(node).space != NULL else None
+
+    cdef NodeId next_below(self, NodeId top, NodeId node, bint enter) noexcept:
+        if enter and self.at(node).first_child != NO_NODE:
+            return self.at(node).first_child
+        while node != top and self.at(node).next_sibling == NO_NODE:
+            node = self.at(node).parent
+        return self.at(node).next_sibling if node != top else NO_NODE
+
+    cdef size_t bytes_used(self) noexcept:
+        cdef size_t total = self.capacity * self.record_size + (self.edge_mask + 1) * sizeof(Edge)
+        cdef NodeId node
+        cdef int i
+        for heap in self.heaps:
+            total += (<Heap>heap).bytes_used()
+        for node in range(self.used):
+            for i in range(self.lane_count):
+                total += 4 * span_capacity(lane_of(self, node, i))
+        return total
+
+    cdef int check(self) except -1:
+        cdef Py_ssize_t nodes = 0, edges = 0
+        cdef size_t bucket
+        cdef dict branches = {}
+        cdef NodeId node = self.next_below(ROOT, ROOT, True)
+        while node != NO_NODE and nodes <= self.node_count:
+            check_node(self, node)
+            nodes += 1
+            if self.at(node).parent == ROOT and self.at(node).space != NULL:
+                branches[self.namespace_of(node)] = branches.get(self.namespace_of(node), 0) + 1
+            node = self.next_below(ROOT, node, True)
+        for bucket in range(self.edge_mask + 1):
+            edges += self.edges[bucket].child != 0
+        if not nodes == edges == self.node_count:
+            raise RadixError(f"the tree counts {self.node_count} nodes, but has {nodes} nodes and {edges} edges")
+        if branches != {name: (<Space>space).branches for name, space in self.spaces.items()}:
+            raise RadixError("the tree's namespaces do not match its branches")
+        for heap in self.heaps:
+            (<Heap>heap).check()
+        return 0
+
+
+cdef int check_node(Tree tree, NodeId node) except -1:
+    cdef TreeNode* record = tree.at(node)
+    cdef TreeNode* parent = tree.at(record.parent)
+    cdef int i
+    if record.serial == 0 or record.length < 1 or record.depth != parent.depth + record.length:
+        raise RadixError(f"node {node} has length {record.length} at depth {record.depth}")
+    if record.key.length != record.length * tree.width or (record.parent != ROOT and record.space != parent.space):
+        raise RadixError(f"node {node} has a key or namespace that does not fit its place")
+    if find_child(tree, record.parent, record.space, record.key.data) != node:
+        raise RadixError(f"node {node} cannot be reached from its parent")
+    if record.next_sibling != NO_NODE and tree.at(record.next_sibling).previous_sibling != node:
+        raise RadixError(f"node {node} is not linked to its sibling")
+    for i in range(tree.lane_count):
+        if lane_of(tree, node, i).length > record.length * tree.lanes[i].width:
+            raise RadixError(f"node {node} has more data than symbols")
+    return 0
+
+
+# Records
+
+
+cdef inline Span* lane_of(Tree tree, NodeId node, int lane) noexcept:
+    return <Span*>tree.claimed(node, tree.lanes[lane].offset)
+
+
+cdef inline size_t words_before_tail(Tree tree, const Span* span, int lane, Py_ssize_t tail) noexcept:
+    return span.length - min(<size_t>span.length, tail * tree.lanes[lane].width)
+
+
+cdef inline uint64_t next_serial(Tree tree) noexcept:
+    tree.last_serial += 1
+    return tree.last_serial
+
+
+cdef void start_afresh(Tree tree) noexcept:
+    cdef TreeNode* root = tree.at(ROOT)
+    memset(root, 0, tree.record_size)
+    root.serial = next_serial(tree)
+    root.parent = root.first_child = root.next_sibling = root.previous_sibling = NO_NODE
+    tree.used, tree.node_count, tree.first_free = 1, 0, NO_NODE
+
+
+cdef void free_lanes_of_all(Tree tree) noexcept:
+    cdef NodeId node
+    cdef int i
+    for node in range(tree.used):
+        for i in range(tree.lane_count):
+            span_free(lane_of(tree, node, i))
+
+
+cdef int make_room(Tree tree) except -1:
+    """For one more node: its record, its place in every heap, and its edge."""
+    if tree.node_count + 1 == tree.capacity:
+        if 2 * tree.capacity > INT32_MAX:
+            raise MemoryError("a tree holds at most 2**30 nodes")
+        for heap in tree.heaps:
+            (<Heap>heap).reserve(2 * tree.capacity)
+        rehash(tree, 4 * tree.capacity)
+        tree.records = <char*>reallocate(tree.records, 2 * tree.capacity * tree.record_size)
+        tree.capacity *= 2
+    return 0
+
+
+cdef inline NodeId take_record(Tree tree) noexcept:
+    cdef NodeId node = tree.first_free
+    if node != NO_NODE:
+        tree.first_free = tree.at(node).next_sibling
+    else:
+        node = tree.used
+        tree.used += 1
+    tree.node_count += 1
+    return node
+
+
+cdef void free_record(Tree tree, NodeId node) noexcept:
+    cdef int i
+    for i in range(tree.lane_count):
+        span_free(lane_of(tree, node, i))
+    tree.at(node).serial = 0
+    tree.at(node).next_sibling = tree.first_free
+    tree.first_free = node
+    tree.node_count -= 1
+
+
+# Links
+
+
+cdef PyObject* enter_space(Tree tree, object namespace) except NULL:
+    cdef Space space = tree.spaces.get(namespace)
+    if space is None:
+        space = Space()
+        space.name = namespace
+        tree.spaces[namespace] = space
+    space.branches += 1
+    return <PyObject*>space
+
+
+cdef void leave_space(Tree tree, Space space) noexcept:
+    space.branches -= 1
+    if space.branches == 0:
+        name = space.name
+        del tree.spaces[name]
+
+
+cdef void link(Tree tree, NodeId parent, NodeId child) noexcept:
+    cdef TreeNode* node = tree.at(child)
+    node.parent, node.previous_sibling, node.next_sibling = parent, NO_NODE, tree.at(parent).first_child
+    if node.next_sibling != NO_NODE:
+        tree.at(node.next_sibling).previous_sibling = child
+    tree.at(parent).first_child = child
+    node.edge_hash = hash_edge(tree, parent, node.space, node.key.data)
+    add_edge(tree.edges, tree.edge_mask, Edge(node.edge_hash, child))
+
+
+cdef inline void repoint_neighbours(Tree tree, const TreeNode* node, NodeId forward, NodeId backward) noexcept:
+    if node.previous_sibling != NO_NODE:
+        tree.at(node.previous_sibling).next_sibling = forward
+    else:
+        tree.at(node.parent).first_child = forward
+    if node.next_sibling != NO_NODE:
+        tree.at(node.next_sibling).previous_sibling = backward
+
+
+cdef void unlink(Tree tree, NodeId child) noexcept:
+    cdef TreeNode* node = tree.at(child)
+    remove_edge(tree, child)
+    repoint_neighbours(tree, node, node.next_sibling, node.previous_sibling)
+    if node.parent == ROOT and node.space != NULL:
+        leave_space(tree, <Space>node.space)
+
+
+cdef void take_place(Tree tree, NodeId old, NodeId new) noexcept:
+    """Hang `new`, whose key starts as `old`'s did, where `old` hangs."""
+    cdef TreeNode* leaving = tree.at(old)
+    cdef TreeNode* node = tree.at(new)
+    node.parent, node.edge_hash = leaving.parent, leaving.edge_hash
+    node.previous_sibling, node.next_sibling = leaving.previous_sibling, leaving.next_sibling
+    repoint_neighbours(tree, node, new, new)
+    tree.edges[bucket_of(tree, old)].child = new
+
+
+# The edge table: linear probing, at most half full
+
+
+cdef inline uint32_t hash_edge(Tree tree, NodeId parent, PyObject* space, const uint32_t* symbol) noexcept:
+    cdef uint64_t content = symbol[0]
+    if tree.width == 2:
+        content |= <uint64_t>symbol[1] << 32
+    elif tree.width > 2:
+        digest_blocks(symbol, 4 * tree.width, 1, &content)
+    return <uint32_t>mix(content + (<uint64_t>parent + (<uint64_t><size_t>space << 16)) * 0x9E3779B97F4A7C15ULL)
+
+
+cdef inline NodeId find_child(Tree tree, NodeId parent, PyObject* space, const uint32_t* symbol) noexcept:
+    cdef uint32_t hash = hash_edge(tree, parent, space, symbol)
+    cdef size_t bucket = hash & tree.edge_mask
+    cdef TreeNode* node
+    while tree.edges[bucket].child:
+        if tree.edges[bucket].hash == hash:
+            node = tree.at(tree.edges[bucket].child)
+            if node.parent == parent and node.space == space and node.key.data[0] == symbol[0]:
+                if tree.width == 1 or memcmp(node.key.data, symbol, 4 * tree.width) == 0:
+                    return tree.edges[bucket].child
+        bucket = (bucket + 1) & tree.edge_mask
+    return NO_NODE
+
+
+cdef inline size_t bucket_of(Tree tree, NodeId child) noexcept:
+    cdef size_t bucket = tree.at(child).edge_hash & tree.edge_mask
+    while tree.edges[bucket].child != child:
+        bucket = (bucket + 1) & tree.edge_mask
+    return bucket
+
+
+cdef inline void add_edge(Edge* edges, size_t mask, Edge edge) noexcept:
+    cdef size_t bucket = edge.hash & mask
+    while edges[bucket].child:
+        bucket = (bucket + 1) & mask
+    edges[bucket] = edge
+
+
+cdef void remove_edge(Tree tree, NodeId child) noexcept:
+    """Later entries move back into the hole, so that the table never fills with tombstones."""
+    cdef size_t mask = tree.edge_mask, hole = bucket_of(tree, child), bucket = (hole + 1) & mask
+    while tree.edges[bucket].child:
+        if (bucket - tree.edges[bucket].hash) & mask >= (bucket - hole) & mask:
+            tree.edges[hole] = tree.edges[bucket]
+            hole = bucket
+        bucket = (bucket + 1) & mask
+    tree.edges[hole].child = 0
+
+
+cdef int rehash(Tree tree, size_t buckets) except -1:
+    cdef Edge* edges = <Edge*>allocate_zeroed(buckets * sizeof(Edge))
+    cdef size_t bucket
+    for bucket in range(tree.edge_mask + 1):
+        if tree.edges[bucket].child:
+            add_edge(edges, buckets - 1, tree.edges[bucket])
+    deallocate(tree.edges)
+    tree.edges, tree.edge_mask = edges, buckets - 1
+    return 0

@@ -1,0 +1,16 @@
+"""Type aliases of the shared vocabulary."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class SupportsArray(Protocol):
+    def __array__(self) -> Any: ...
+
+
+Tokens: TypeAlias = Sequence[int] | SupportsArray
+Slots: TypeAlias = NDArray[np.int32]
+Namespace: TypeAlias = "str | bytes | int | tuple[Namespace, ...] | None"

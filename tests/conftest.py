@@ -1,0 +1,17 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+TRACES = Path(__file__).resolve().parents[2] / "shared" / "traces"
+
+
+@pytest.fixture(scope="session")
+def traces():
+    """The folder of public traces, which is not part of the repository."""
+    if not TRACES.is_dir():
+        pytest.skip(f"the public traces are not at {TRACES}")
+    return TRACES
