@@ -1,0 +1,5 @@
+from benchmarks import workloads
+
+
+def pytest_report_header():
+    return f"workload: {workloads.cache_workload()}"
