@@ -1,0 +1,8 @@
+"""What an HTTP proxy does for each request, with no tie to any web framework."""
+
+from radixlib._core.scans import DoneScanner
+from radixlib.gateway.headers import forwardable_headers
+from radixlib.gateway.ids import request_id
+from radixlib.gateway.prompt import prompt_of
+
+__all__ = ["DoneScanner", "forwardable_headers", "prompt_of", "request_id"]
