@@ -1,0 +1,75 @@
+"""Collects requests in any order and with any block ids, and makes a `Trace` of them."""
+
+from array import array
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from radixlib.replay import limits
+from radixlib.replay.hashing import scramble
+from radixlib.replay.trace import Trace, gather, offsets_of, positions_in_rows
+
+
+class TraceBuilder:
+    def __init__(self) -> None:
+        self.times = array("d")
+        self.input_lengths = array("q")
+        self.output_lengths = array("q")
+        self.id_counts = array("q")
+        self._scopes = array("Q")
+        self._ids = array("Q")
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    def add(self, time: float, input_length: int, output_length: int, ids: Iterable[int], scope: int = 0) -> None:
+        """`ids` name the whole blocks and perhaps the partial one. Requests of different scopes share nothing."""
+        before = len(self._ids)
+        self._ids.extend(ids)
+        self.id_counts.append(len(self._ids) - before)
+        self.times.append(time)
+        self.input_lengths.append(input_length)
+        self.output_lengths.append(output_length)
+        self._scopes.append(scope)
+        if len(self._ids) + len(self.times) > limits.MAX_BLOCKS:
+            raise ValueError(f"the trace has more than the limit of {limits.MAX_BLOCKS:,} blocks; replay it in parts")
+
+    def finish(self, name: str, format: str, block_size: int, *, per_second: float = 1, timed: bool = True) -> Trace:
+        times, input_lengths = np.array(self.times), np.array(self.input_lengths)
+        given = np.array(self.id_counts)
+        counts = input_lengths // block_size + 1
+
+        prefixes = self._prefix_hashes(given)
+        unnamed_tails = np.flatnonzero(given < counts)
+        prefixes = np.insert(prefixes, offsets_of(given)[1:][unnamed_tails], scramble(~unnamed_tails))
+        ids = np.unique(prefixes, return_inverse=True)[1].astype(np.int32)
+
+        order = np.argsort(times, kind="stable")
+        return Trace(
+            name=name,
+            format=format,
+            block_size=block_size,
+            timed=timed,
+            times=(times[order] - times.min()) / per_second,
+            input_lengths=input_lengths[order],
+            output_lengths=np.array(self.output_lengths)[order],
+            _ids=_number_by_first_use(gather(ids, offsets_of(counts), order)),
+        )
+
+    def _prefix_hashes(self, counts: NDArray[np.int64]) -> NDArray[np.uint64]:
+        """A hash of each block with all before it, since some formats name a block by its own content alone."""
+        places = scramble(scramble(positions_in_rows(counts)) ^ np.repeat(np.array(self._scopes), counts))
+        sums = np.zeros(len(places) + 1, np.uint64)
+        np.cumsum(scramble(places ^ np.frombuffer(self._ids, np.uint64)), out=sums[1:])
+        return sums[1:] - np.repeat(sums[offsets_of(counts)[:-1]], counts)
+
+
+def _number_by_first_use(ids: NDArray[np.int32]) -> NDArray[np.int32]:
+    """Renumbers ids 0, 1, ... so that a trace does not depend on how its writer named the blocks."""
+    first_use = np.full(ids.max() + 1, len(ids))
+    np.minimum.at(first_use, ids, np.arange(len(ids)))
+    is_first = np.zeros(len(ids), np.bool_)
+    is_first[first_use] = True
+    numbers: NDArray[np.int32] = (np.cumsum(is_first, dtype=np.int32) - 1)[first_use][ids]
+    return numbers

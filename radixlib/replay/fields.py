@@ -1,0 +1,102 @@
+"""The fields of a trace's rows, read leniently and checked strictly. Each `ValueError` names its field."""
+
+import re
+import reprlib
+from array import array
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
+from typing import Any, TypeAlias
+
+from radixlib.replay import limits
+from radixlib.replay.hashing import digest
+
+Row: TypeAlias = Mapping[str, Any]
+
+_INTEGER = re.compile(r"[+-]?[0-9]{1,100}")
+_DECIMAL = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
+
+
+def show(value: object) -> str:
+    """A value as it may appear in a one-line message, however large it is."""
+    return "null" if value is None else reprlib.repr(value)
+
+
+def first_present(row: Row, names: Iterable[str]) -> str | None:
+    for name in names:
+        if row.get(name) is not None:
+            return name
+    return None
+
+
+def required(row: Row, name: str) -> Any:
+    if name not in row:
+        raise ValueError(f"{name!r} is missing; the row has {show(list(row))}")
+    return row[name]
+
+
+def to_number(value: object) -> int | float | None:
+    """A JSON number, or one written as a string. Anything else gives None."""
+    if type(value) is int or type(value) is float:
+        return value
+    if isinstance(value, str):
+        if _INTEGER.fullmatch(value := value.strip()):
+            return int(value)
+        if _DECIMAL.fullmatch(value):
+            return float(value)
+    return None
+
+
+def whole_number(name: str, value: object, low: int = 0, high: int = limits.MAX_TOKENS) -> int:
+    number = to_number(value)
+    if number is None or number % 1 != 0 or number < low:
+        raise ValueError(f"{name!r} must be a whole number of at least {low}, not {show(value)}")
+    if number > high:
+        raise ValueError(f"{name!r} is {show(value)}, above the limit of {high:,}")
+    return int(number)
+
+
+def time_number(name: str, value: object) -> float:
+    number = to_number(value)
+    if number is None or not 0 <= number <= limits.MAX_TIME:
+        raise ValueError(f"{name!r} must be a number from 0 to {limits.MAX_TIME:g}, not {show(value)}")
+    return float(number)
+
+
+def timestamp(name: str, value: object) -> tuple[float, str]:
+    """A time and how it was written: as `a number` in the trace's unit, or as `a date`, here in Unix seconds."""
+    if not isinstance(value, str) or to_number(value) is not None:
+        return time_number(name, value), "a number"
+    try:
+        moment = datetime.fromisoformat(value.strip().upper())
+    except ValueError:
+        raise ValueError(f"{name!r} must be a number or an ISO 8601 date and time, not {show(value)}") from None
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp(), "a date"
+
+
+def block_ids(value: object) -> "array[int]":
+    if not isinstance(value, list):
+        raise ValueError(f"'hash_ids' must be a list, not {show(value)}")
+    if set(map(type, value)) == {int} and min(value) >= 0 and max(value) < 2**64:
+        return array("Q", value)
+    return array("Q", map(_block_id, value))
+
+
+def _block_id(value: object) -> int:
+    if isinstance(value, str):
+        text = value.strip()
+        # A long hexadecimal digest can look like a float, such as "12e45678", and must not be rounded like one.
+        if _INTEGER.fullmatch(text.removesuffix(".0")):
+            value = int(text.removesuffix(".0"))
+        elif text:
+            return digest(text)
+    elif isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        value = int(value)
+    if type(value) is not int:
+        raise ValueError(f"'hash_ids' must hold integers or strings, not {show(value)}")
+    return value % 2**64 if -(2**63) <= value < 2**64 else digest(hex(value))
+
+
+def token_ids(name: str, values: list[Any]) -> list[int]:
+    if set(map(type, values)) == {int} and min(values) >= 0 and max(values) < 2**32:
+        return values
+    return [whole_number(name, value, high=2**32 - 1) for value in values]
