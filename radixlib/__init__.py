@@ -10,11 +10,13 @@ from radixlib.errors import (
     StaleNodeError,
     TraceError,
 )
+from radixlib.routing.event_index import EventIndex
 
 __all__ = [
     "CapacityError",
     "ConfigError",
     "EventError",
+    "EventIndex",
     "LockError",
     "NoWorkerError",
     "RadixError",

@@ -1,0 +1,57 @@
+cimport cython
+from libc.stdint cimport int32_t, int64_t, uint32_t
+
+from radixlib._core.block_runs cimport Runs
+from radixlib._core.block_table cimport BlockTable
+
+
+cdef enum:
+    ON_GPU = 0xFF  # a set of tiers has a byte for each, as a block's `copies` do
+
+
+cdef struct Holder:
+    BlockTable table
+    int64_t gpu_tokens
+    int32_t group        # the one KV cache group that is followed, plus one; 0 until an event names one
+    bint full_attention  # of that group
+
+
+# Counts of blocks since the start.
+cdef struct EventCounts:
+    int64_t stored
+    int64_t removed
+    int64_t repeats
+    int64_t unknown_removals
+    int64_t orphans
+    int64_t refused
+    int64_t other_groups
+
+
+# What each worker says that it holds. Workers are small ints from 0. It has no mutex, and runs no user code.
+@cython.final
+cdef class HeldBlocks:
+    cdef Runs runs
+    cdef Holder* holders
+    cdef Py_ssize_t capacity  # workers from here on hold nothing, and have no place in `lengths`
+    cdef bint count_copies
+    cdef EventCounts counts
+
+    # The last match, valid until the next call.
+    cdef int32_t* lengths     # by worker, in tokens; 0 without a match
+    cdef int32_t* found       # the workers whose length is not 0
+    cdef Py_ssize_t found_count
+
+    # `events` come from `event_types.check_events`. Only MemoryError is raised; the events before it stand.
+    cdef int apply(self, int32_t worker, list events) except -1
+    # `namespace` comes from `check_namespace`. Returns `found_count`.
+    cdef Py_ssize_t match(self, object namespace, const uint32_t* tokens, Py_ssize_t length, uint32_t tiers) noexcept
+    # Costs only what that worker holds. Its number may be used again.
+    cdef void remove_worker(self, int32_t worker) noexcept
+    cdef dict stats(self)
+    cdef int check(self) except -1
+
+    cdef inline int32_t length_of(self, int32_t worker) noexcept:
+        return self.lengths[worker] if worker < self.capacity else 0
+
+    cdef inline int64_t gpu_tokens_of(self, int32_t worker) noexcept:
+        return self.holders[worker].gpu_tokens if worker < self.capacity else 0

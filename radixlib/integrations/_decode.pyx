@@ -1,0 +1,147 @@
+"""From the fields that vLLM and SGLang send to our events."""
+
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_CheckBuffer, PyObject_GetBuffer
+from libc.stdint cimport uint8_t
+
+from radixlib._core.arguments cimport brief, check_int, check_namespace
+from radixlib._core.event_types cimport (
+    MAX_GROUP,
+    AllBlocksCleared,
+    BlockEvent,
+    BlockStored,
+    new_removed,
+    new_stored,
+    read_hash,
+    read_hashes,
+    read_tier,
+    read_tokens,
+)
+from radixlib._core.keys cimport MAX_LENGTH
+from radixlib.integrations._msgpack cimport check_payload, unpack_tokens
+
+from radixlib.errors import EventError
+from radixlib.integrations._extra_keys import read_extra_keys
+from radixlib.integrations._layout import ABSENT, FULL_ATTENTION_KINDS, TIER_OF_MEDIUM, Raw, fields_of, from_array
+
+
+# The order of `_layout.WireEvent`.
+cdef enum:
+    TYPE, HASHES, PARENT, TOKENS, BLOCK_SIZE, LORA_ID, MEDIUM, LORA_NAME, EXTRA_KEYS, GROUP, GROUP_KIND
+    LOCALITY, OWNERSHIP, CACHE_SALT, REQUEST_CACHE_SALT, OUR_NAMESPACE
+
+cdef dict TIER_INDEXES = {medium: read_tier(tier) for medium, tier in TIER_OF_MEDIUM.items()}
+cdef int EXTERNAL = read_tier("external")
+
+
+def decode(payload, parse):
+    """The time, events and rank of a batch. `parse` is msgspec's decoder of `_layout.WireBatch`."""
+    cdef list events = []
+    cdef Py_ssize_t number = 0
+    if type(payload) is not bytes:
+        if not PyObject_CheckBuffer(payload):
+            raise TypeError(f"payload must be bytes, not {type(payload).__name__}")
+        payload = memoryview(payload).tobytes()  # nobody can change it once it is checked
+    check_payload(<const uint8_t*><const char*><bytes>payload, len(<bytes>payload))
+    try:
+        timestamp, items, rank = fields_of(parse(payload))
+    except (TypeError, ValueError, OverflowError) as error:
+        raise EventError(f"the payload is no batch of KV events: {error}") from None
+    try:
+        for item in <list?>items:
+            event = convert(from_array(item) if type(item) is list else fields_of(item))
+            if event is not None:
+                events.append(event)
+            number += 1
+    except (TypeError, ValueError) as error:
+        raise EventError(f"event {number} of the batch: {error}") from None
+    return timestamp, events, rank
+
+
+cdef object convert(tuple fields):
+    """None for an event that is not about the engine's own blocks in a tier that we know."""
+    cdef BlockEvent event
+    kind = fields[TYPE]
+    if type(kind) is not str:
+        raise TypeError(f"its type must be a str, not {brief(kind)}")
+    cdef bint is_store = kind == "BlockStored"
+    if not is_store and kind != "BlockRemoved":
+        return AllBlocksCleared() if kind == "AllBlocksCleared" else None
+    tier = TIER_INDEXES.get(text_or_none(fields[MEDIUM], "medium"))
+    if tier is None or fields[OWNERSHIP] is not None:
+        return None
+    if fields[LOCALITY] == "REMOTE":
+        tier = EXTERNAL
+    cdef bytes hashes = read_hashes(fields[HASHES])
+    event = convert_store(fields, hashes, tier) if is_store else new_removed(hashes, tier)
+    if fields[GROUP] is not None:
+        event.group_index = check_int(fields[GROUP], "group_idx", 0, MAX_GROUP)
+    return event
+
+
+cdef BlockStored convert_store(tuple fields, bytes hashes, int tier):
+    cdef Py_ssize_t block_size = check_int(fields[BLOCK_SIZE], "block_size", 0, MAX_LENGTH), count = len(hashes) // 8
+    cdef bytes tokens = convert_tokens(fields[TOKENS])
+    parent = fields[PARENT]
+    if parent is ABSENT:
+        raise ValueError("it has no parent_block_hash")
+    # vLLM leaves masked blocks out of the hashes but not of the tokens, and does not say which they are.
+    if block_size and len(tokens) > 4 * count * block_size and len(tokens) % (4 * block_size) == 0:
+        tokens = b""
+
+    adapter = text_or_none(fields[LORA_NAME], "lora_name")
+    salt = fields[REQUEST_CACHE_SALT]
+    salt = text_or_none(fields[CACHE_SALT] if salt is ABSENT else salt, "cache_salt")
+    keys = fields[EXTRA_KEYS]
+    if keys is not None and says_more_than(keys, adapter) and len(tokens) == 4 * count * block_size != 0:
+        salt, tokens = read_extra_keys(keys, adapter, parent is None, tokens, block_size)
+    if adapter is None and fields[LORA_ID] is not None:
+        adapter = check_int(fields[LORA_ID], "lora_id")
+
+    cdef BlockStored event = new_stored(hashes, tokens, block_size, tier)
+    if parent is not None:
+        event.parent, event.has_parent = read_hash(parent, "parent_block_hash"), True
+    if fields[OUR_NAMESPACE] is not None:
+        event.namespace = check_namespace(as_tuples(fields[OUR_NAMESPACE]))
+    elif adapter is not None or salt is not None:
+        event.namespace = (adapter, salt)
+    if fields[GROUP_KIND] is not None:
+        event.full_attention = text_or_none(fields[GROUP_KIND], "kv_cache_spec_kind") in FULL_ATTENTION_KINDS
+    return event
+
+
+cdef bytes convert_tokens(object field):
+    cdef Py_buffer view
+    if type(field) is list:
+        if field and type(field[0]) is list:
+            field = [pair[0] if type(pair) is list and len(pair) == 2 else None for pair in field]
+        return read_tokens(field)
+    tokens = None
+    if type(field) is Raw:
+        PyObject_GetBuffer(field, &view, PyBUF_SIMPLE)
+        try:
+            tokens = unpack_tokens(<const uint8_t*>view.buf, view.len)
+        finally:
+            PyBuffer_Release(&view)
+    if tokens is None:
+        raise ValueError("token_ids must be a list of ints in [0, 2**32), or of pairs of them")
+    return tokens
+
+
+cdef bint says_more_than(object extra_keys, object adapter) except -1:
+    if type(extra_keys) is not list:
+        raise TypeError(f"extra_keys must be a list, not {brief(extra_keys)}")
+    for keys in <list>extra_keys:
+        if keys is not None and not (type(keys) is list and len(<list>keys) == 1 and (<list>keys)[0] == adapter):
+            return True
+    return False
+
+
+cdef inline object text_or_none(object value, str name):
+    if value is not None and type(value) is not str:
+        raise TypeError(f"{name} must be a str, not {brief(value)}")
+    return value
+
+
+cdef object as_tuples(object value):
+    # `check_payload` has bounded the depth.
+    return tuple([as_tuples(part) for part in value]) if type(value) is list else value

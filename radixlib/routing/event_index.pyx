@@ -1,0 +1,115 @@
+"""The public index of what engines say that they hold."""
+
+cimport cython
+from libc.stdint cimport int32_t, uint32_t
+
+from radixlib._core.arguments cimport brief, check_flag, check_namespace
+from radixlib._core.event_index cimport ON_GPU, HeldBlocks
+from radixlib._core.event_types cimport check_events, read_tier
+from radixlib._core.keys cimport TOKEN_BITS, Ids
+from radixlib._core.mutex cimport Mutex
+
+
+cdef Py_ssize_t MAX_WORKERS = 65536
+
+
+@cython.final
+cdef class EventIndex:
+    """What each worker holds in each tier, by its own KV events. A data-parallel rank is a worker of its own.
+
+    A block is present or absent, so one removal removes it however often it was stored. With `count_copies`, each
+    store of a block needs a removal of its own.
+    """
+
+    cdef HeldBlocks blocks
+    cdef Mutex mutex
+    cdef Ids query
+    cdef dict numbers  # by worker
+    cdef list workers  # by number
+    cdef list free_numbers
+
+    def __cinit__(self, *, count_copies=False):
+        self.blocks = HeldBlocks(check_flag(count_copies, "count_copies"))
+        self.mutex = Mutex("event index")
+        self.query = Ids("tokens", TOKEN_BITS)
+        self.numbers, self.workers, self.free_numbers = {}, [], []
+
+    def apply(self, worker, events):
+        """Take in a worker's events, in order. `worker` is any hashable.
+
+        Repeats, removals of unknown blocks, blocks with an unknown parent and blocks that contradict what is known are
+        counted in `stats()`, and change nothing else.
+        """
+        cdef list checked = check_events(events)
+        self.mutex.acquire()
+        try:
+            number = self.numbers.get(worker)
+            self.blocks.apply(number if number is not None else self.add_worker(worker), checked)
+        finally:
+            self.mutex.release()
+
+    def match(self, tokens, namespace=None, *, tier="gpu"):
+        """`{worker: tokens held}` for each worker that holds the first block of `tokens`, in whole blocks.
+
+        `tier` is "gpu", "cpu", "disk" or "external", or a tuple of them: then each block may be in any of those.
+        """
+        cdef uint32_t tiers = 0
+        cdef Py_ssize_t i
+        cdef int32_t number
+        cdef dict lengths = {}
+        namespace = check_namespace(namespace)
+        for name in tier if isinstance(tier, (tuple, list)) else (tier,):
+            tiers |= <uint32_t>ON_GPU << 8 * read_tier(name)
+        self.mutex.acquire()
+        try:
+            self.query.read(tokens, True)
+            for i in range(self.blocks.match(namespace, self.query.data, self.query.length, tiers)):
+                number = self.blocks.found[i]
+                lengths[self.workers[number]] = self.blocks.lengths[number]
+        finally:
+            self.query.release()
+            self.mutex.release()
+        return lengths
+
+    def remove_worker(self, worker):
+        """Forget a worker and all that it holds. An unknown worker is no error."""
+        self.mutex.acquire()
+        try:
+            number = self.numbers.pop(worker, None)
+            if number is not None:
+                self.blocks.remove_worker(number)
+                worker, self.workers[number] = self.workers[number], None  # its finalizer runs after the mutex is free
+                self.free_numbers.append(number)
+        finally:
+            self.mutex.release()
+
+    def stats(self):
+        """A dict of counts.
+
+        Now: `workers`, `blocks` and tree `nodes`. In blocks since the start: `stored`, `removed`, `repeats`,
+        `unknown_removals`, `orphans`, `refused`, and `other_groups` (of a hybrid model's layers that are not followed).
+        """
+        self.mutex.acquire()
+        try:
+            return {"workers": len(self.numbers), **self.blocks.stats()}
+        finally:
+            self.mutex.release()
+
+    def check(self):
+        """Recompute every counter and link, and raise RadixError on a mismatch. It is slow, and meant for tests."""
+        self.mutex.acquire()
+        try:
+            self.blocks.check()
+        finally:
+            self.mutex.release()
+
+    cdef object add_worker(self, object worker):
+        if not self.free_numbers:
+            if len(self.workers) == MAX_WORKERS:
+                raise ValueError(f"worker {brief(worker)} is one more than the limit of {MAX_WORKERS:,}")
+            self.workers.append(None)
+            self.free_numbers.append(len(self.workers) - 1)
+        self.numbers[worker] = self.free_numbers[len(self.free_numbers) - 1]
+        number = self.free_numbers.pop()
+        self.workers[number] = worker
+        return number
