@@ -1,7 +1,6 @@
 """From the fields that vLLM and SGLang send to our events."""
 
-from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_CheckBuffer, PyObject_GetBuffer
-from libc.stdint cimport uint8_t
+from cpython.buffer cimport PyObject_CheckBuffer
 
 from radixlib._core.arguments cimport brief, check_int, check_namespace
 from radixlib._core.event_types cimport (
@@ -14,14 +13,13 @@ from radixlib._core.event_types cimport (
     read_hash,
     read_hashes,
     read_tier,
-    read_tokens,
 )
 from radixlib._core.keys cimport MAX_LENGTH
-from radixlib.integrations._msgpack cimport check_payload, unpack_tokens
+from radixlib.integrations._msgpack cimport lift_tokens
 
 from radixlib.errors import EventError
 from radixlib.integrations._extra_keys import read_extra_keys
-from radixlib.integrations._layout import ABSENT, FULL_ATTENTION_KINDS, TIER_OF_MEDIUM, Raw, fields_of, from_array
+from radixlib.integrations._layout import ABSENT, FULL_ATTENTION_KINDS, TIER_OF_MEDIUM, fields_of, from_array
 
 
 # The order of `_layout.WireEvent`.
@@ -35,20 +33,20 @@ cdef int EXTERNAL = read_tier("external")
 
 def decode(payload, parse):
     """The time, events and rank of a batch. `parse` is msgspec's decoder of `_layout.WireBatch`."""
-    cdef list events = []
+    cdef list events = [], tokens = []
     cdef Py_ssize_t number = 0
     if type(payload) is not bytes:
         if not PyObject_CheckBuffer(payload):
             raise TypeError(f"payload must be bytes, not {type(payload).__name__}")
-        payload = memoryview(payload).tobytes()  # nobody can change it once it is checked
-    check_payload(<const uint8_t*><const char*><bytes>payload, len(<bytes>payload))
+        payload = memoryview(payload).tobytes()
+    payload = lift_tokens(<bytes>payload, tokens)
     try:
         timestamp, items, rank = fields_of(parse(payload))
     except (TypeError, ValueError, OverflowError) as error:
         raise EventError(f"the payload is no batch of KV events: {error}") from None
     try:
-        for item in <list?>items:
-            event = convert(from_array(item) if type(item) is list else fields_of(item))
+        for item, packed in zip(items, tokens):
+            event = convert(from_array(item) if type(item) is list else fields_of(item), packed)
             if event is not None:
                 events.append(event)
             number += 1
@@ -57,7 +55,7 @@ def decode(payload, parse):
     return timestamp, events, rank
 
 
-cdef object convert(tuple fields):
+cdef object convert(tuple fields, bytes tokens):
     """None for an event that is not about the engine's own blocks in a tier that we know."""
     cdef BlockEvent event
     kind = fields[TYPE]
@@ -72,15 +70,16 @@ cdef object convert(tuple fields):
     if fields[LOCALITY] == "REMOTE":
         tier = EXTERNAL
     cdef bytes hashes = read_hashes(fields[HASHES])
-    event = convert_store(fields, hashes, tier) if is_store else new_removed(hashes, tier)
+    event = convert_store(fields, hashes, tokens, tier) if is_store else new_removed(hashes, tier)
     if fields[GROUP] is not None:
         event.group_index = check_int(fields[GROUP], "group_idx", 0, MAX_GROUP)
     return event
 
 
-cdef BlockStored convert_store(tuple fields, bytes hashes, int tier):
+cdef BlockStored convert_store(tuple fields, bytes hashes, bytes tokens, int tier):
     cdef Py_ssize_t block_size = check_int(fields[BLOCK_SIZE], "block_size", 0, MAX_LENGTH), count = len(hashes) // 8
-    cdef bytes tokens = convert_tokens(fields[TOKENS])
+    if tokens is None:
+        raise ValueError("token_ids must be a list of ints in [0, 2**32), or of pairs of them")
     parent = fields[PARENT]
     if parent is ABSENT:
         raise ValueError("it has no parent_block_hash")
@@ -109,24 +108,6 @@ cdef BlockStored convert_store(tuple fields, bytes hashes, int tier):
     return event
 
 
-cdef bytes convert_tokens(object field):
-    cdef Py_buffer view
-    if type(field) is list:
-        if field and type(field[0]) is list:
-            field = [pair[0] if type(pair) is list and len(pair) == 2 else None for pair in field]
-        return read_tokens(field)
-    tokens = None
-    if type(field) is Raw:
-        PyObject_GetBuffer(field, &view, PyBUF_SIMPLE)
-        try:
-            tokens = unpack_tokens(<const uint8_t*>view.buf, view.len)
-        finally:
-            PyBuffer_Release(&view)
-    if tokens is None:
-        raise ValueError("token_ids must be a list of ints in [0, 2**32), or of pairs of them")
-    return tokens
-
-
 cdef bint says_more_than(object extra_keys, object adapter) except -1:
     if type(extra_keys) is not list:
         raise TypeError(f"extra_keys must be a list, not {brief(extra_keys)}")
@@ -143,5 +124,5 @@ cdef inline object text_or_none(object value, str name):
 
 
 cdef object as_tuples(object value):
-    # `check_payload` has bounded the depth.
+    # `lift_tokens` has bounded the depth.
     return tuple([as_tuples(part) for part in value]) if type(value) is list else value

@@ -8,7 +8,6 @@ from radixlib.integrations._extras import needs_extra
 with needs_extra("events"):
     import msgspec
 
-Raw = msgspec.Raw
 fields_of = msgspec.structs.astuple
 
 ABSENT = msgspec.UNSET
@@ -30,7 +29,7 @@ class WireEvent(msgspec.Struct, gc=False):
     type: Any
     block_hashes: Any = None
     parent_block_hash: Any = ABSENT
-    token_ids: msgspec.Raw = Raw()
+    token_ids: Any = None  # lifted out before msgspec reads the batch
     block_size: Any = None
     lora_id: Any = None
     medium: Any = None

@@ -1,7 +1,3 @@
-from libc.stdint cimport uint8_t
-
-
-# Raises EventError unless `data` is one whole value within the limits on size and nesting.
-cdef int check_payload(const uint8_t* data, Py_ssize_t size) except -1
-# A checked value as 32-bit words, or None unless it is an array of token ids or of bigrams (the first of each counts).
-cdef bytes unpack_tokens(const uint8_t* data, Py_ssize_t size)
+# The batch with nil in place of each event's token ids. Those go into `tokens` as 32-bit words: an item for each event,
+# None where it has no array of ids or of bigrams. Raises EventError unless the batch is whole and within the limits.
+cdef bytes lift_tokens(bytes batch, list tokens)
