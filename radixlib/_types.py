@@ -1,7 +1,7 @@
 """Type aliases of the shared vocabulary."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,3 +14,4 @@ class SupportsArray(Protocol):
 Tokens: TypeAlias = Sequence[int] | SupportsArray
 Slots: TypeAlias = NDArray[np.int32]
 Namespace: TypeAlias = "str | bytes | int | tuple[Namespace, ...] | None"
+Role: TypeAlias = Literal["regular", "prefill", "decode"]

@@ -14,6 +14,8 @@ cdef extern from "simd.h" nogil:
         uint64_t (*narrow)(const uint64_t*, uint32_t*, size_t) noexcept nogil
         void (*widen)(const void*, int, uint32_t*, size_t) noexcept nogil
         void (*digest)(const uint8_t*, size_t, size_t, uint64_t*) noexcept nogil
+        int (*narrow_text)(const void*, int, void*, size_t) noexcept nogil
+        size_t (*least_owed)(const int32_t*, const int32_t*, int32_t, size_t, size_t) noexcept nogil
 
     rx_kernels rx_choose(bint portable)
 
@@ -45,3 +47,13 @@ cdef void widen_words(const void* source, int item_bytes, uint32_t* target, size
 
 cdef void digest_blocks(const void* source, size_t block_bytes, size_t count, uint64_t* digests) noexcept nogil:
     chosen.digest(<const uint8_t*>source, block_bytes, count, digests)
+
+
+cdef int narrow_text(const void* source, int item_bytes, void* target, size_t count) noexcept nogil:
+    return chosen.narrow_text(source, item_bytes, target, count)
+
+
+cdef size_t least_owed(
+    const int32_t* floors, const int32_t* dues, int32_t paid, size_t count, size_t start
+) noexcept nogil:
+    return chosen.least_owed(floors, dues, paid, count, start)

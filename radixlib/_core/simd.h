@@ -58,6 +58,49 @@ static inline uint64_t rx_mix(uint64_t x) {
             memcpy(out, in, 4 * n);                                                             \
     }
 
+/* Text of 2 or 4 bytes a character, at the narrowest width that fits it. `out` is written only if that is narrower. */
+#define RX_DEFINE_NARROW_TEXT(LINKAGE, path)                                                    \
+    LINKAGE int rx_narrow_text_##path(const void *in, int bytes, void *__restrict out, size_t n) { \
+        const uint16_t *halves = in;                                                            \
+        const uint32_t *words = in;                                                             \
+        uint32_t seen;                                                                          \
+        if (bytes == 2) {                                                                       \
+            uint16_t seen_half = 0;                                                             \
+            for (size_t i = 0; i < n; i++) seen_half |= halves[i];                              \
+            if (seen_half >> 8) return 2;                                                       \
+            for (size_t i = 0; i < n; i++) ((uint8_t *)out)[i] = (uint8_t)halves[i];            \
+            return 1;                                                                           \
+        }                                                                                       \
+        seen = rx_or32_##path(words, n);                                                        \
+        if (seen >> 16) return 4;                                                               \
+        if (seen >> 8) {                                                                        \
+            for (size_t i = 0; i < n; i++) ((uint16_t *)out)[i] = (uint16_t)words[i];           \
+            return 2;                                                                           \
+        }                                                                                       \
+        for (size_t i = 0; i < n; i++) ((uint8_t *)out)[i] = (uint8_t)words[i];                 \
+        return 1;                                                                               \
+    }
+
+/* The first index from `start`, wrapping round, at which max(floors[i], dues[i] - paid) is least. */
+#define RX_DEFINE_LEAST_OWED(LINKAGE, path)                                                     \
+    LINKAGE inline int32_t rx_min_owed_##path(const int32_t *floors, const int32_t *dues, int32_t paid, size_t n) { \
+        int32_t least = INT32_MAX;                                                              \
+        for (size_t i = 0; i < n; i++) {                                                        \
+            int32_t owed = dues[i] - paid > floors[i] ? dues[i] - paid : floors[i];             \
+            least = owed < least ? owed : least;                                                \
+        }                                                                                       \
+        return least;                                                                           \
+    }                                                                                           \
+    LINKAGE size_t rx_least_owed_##path(const int32_t *floors, const int32_t *dues, int32_t paid, size_t n, \
+                                        size_t start) {                                         \
+        int32_t least = rx_min_owed_##path(floors, dues, paid, n);                              \
+        for (size_t i = start;; i = 0) {                                                        \
+            while (i + 64 <= n && rx_min_owed_##path(floors + i, dues + i, paid, 64) > least) i += 64; \
+            for (; i < n; i++)                                                                  \
+                if (floors[i] <= least && dues[i] - paid <= least) return i;                    \
+        }                                                                                       \
+    }
+
 /* Digests of `count` consecutive blocks. SUM hashes whole stripes; a block's ragged end is padded with zeros. */
 #define RX_DEFINE_DIGEST(LINKAGE, path)                                                          \
     LINKAGE void rx_digest_##path(const uint8_t *in, size_t size, size_t count, uint64_t *out) { \
@@ -100,6 +143,8 @@ static inline uint64_t rx_sum_portable(const uint8_t *in, size_t bytes) {
 
 RX_DEFINE_PASSES(static, portable)
 RX_DEFINE_DIGEST(static, portable)
+RX_DEFINE_NARROW_TEXT(static, portable)
+RX_DEFINE_LEAST_OWED(static, portable)
 
 #ifdef RX_HAS_AVX2
 #define RX_LOAD(address) _mm256_loadu_si256((const __m256i *)(address))
@@ -140,6 +185,8 @@ RX_AVX2 inline uint64_t rx_sum_avx2(const uint8_t *in, size_t bytes) {
 
 RX_DEFINE_PASSES(RX_AVX2, avx2)
 RX_DEFINE_DIGEST(RX_AVX2, avx2)
+RX_DEFINE_NARROW_TEXT(RX_AVX2, avx2)
+RX_DEFINE_LEAST_OWED(RX_AVX2, avx2)
 #endif
 
 typedef struct {
@@ -150,11 +197,13 @@ typedef struct {
     uint64_t (*narrow)(const uint64_t *, uint32_t *, size_t);
     void (*widen)(const void *, int, uint32_t *, size_t);
     void (*digest)(const uint8_t *, size_t, size_t, uint64_t *);
+    int (*narrow_text)(const void *, int, void *, size_t);
+    size_t (*least_owed)(const int32_t *, const int32_t *, int32_t, size_t, size_t);
 } rx_kernels;
 
 #define RX_KERNELS(path) \
     ((rx_kernels){#path, rx_mismatch_##path, rx_or32_##path, rx_copy32_##path, rx_narrow_##path, \
-                  rx_widen_##path, rx_digest_##path})
+                  rx_widen_##path, rx_digest_##path, rx_narrow_text_##path, rx_least_owed_##path})
 
 static rx_kernels rx_choose(int portable) {
     for (uint64_t i = 0; i < RX_SEGMENT / 4; i++) rx_secret[i % 2][i / 2] = rx_mix((i + 1) * 0x9E3779B97F4A7C15ULL);

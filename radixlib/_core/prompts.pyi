@@ -1,0 +1,9 @@
+from typing import final
+
+@final
+class Prompt: ...
+
+@final
+class Symbols: ...
+
+def digest_text(text: str) -> int: ...

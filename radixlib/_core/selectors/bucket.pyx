@@ -1,0 +1,115 @@
+"""The selector of `bucket`: each worker takes one range of prompt lengths."""
+
+from bisect import bisect_left
+from collections import deque
+
+cimport cython
+from libc.math cimport INFINITY
+from libc.stdint cimport INT64_MAX, int64_t
+
+from radixlib._core.pool cimport Pool, Request, Selector
+from radixlib._core.worker cimport Worker
+
+
+# Until there is traffic to go by, the ranges are equal slices of this many tokens, and the last is unbounded.
+cdef int64_t FIRST_SPAN = 1024
+cdef Py_ssize_t MAX_REMEMBERED = 16384
+
+
+@cython.final
+@cython.internal
+cdef class Bucket:
+    cdef Py_ssize_t place  # among the ranges
+    cdef int64_t tokens    # routed within the last interval
+
+
+@cython.final
+@cython.internal
+cdef class Sent:
+    cdef Bucket bucket
+    cdef int64_t tokens
+    cdef double time
+
+
+@cython.final
+cdef class Buckets(Selector):
+    cdef double abs_threshold
+    cdef double rel_threshold
+    cdef double interval
+    cdef dict buckets     # by worker, in the order of their ranges
+    cdef list bounds      # the longest prompt of each range but the last; None after the workers have changed
+    cdef list lengths     # the sorted prompt lengths that the ranges were cut from
+    cdef object recent    # of `Sent`, oldest first
+    cdef double next_cut
+
+    # For the current request.
+    cdef bint is_imbalanced
+    cdef Py_ssize_t first_place  # of the ranges that fit; a length that fills several ranges has them all
+    cdef Py_ssize_t last_place
+
+    def __cinit__(self, double abs_threshold, double rel_threshold, double interval):
+        self.abs_threshold, self.rel_threshold, self.interval = abs_threshold, rel_threshold, interval
+        self.buckets, self.lengths, self.recent = {}, [], deque()
+        self.next_cut = INFINITY
+
+    cdef int add(self, Pool pool, Worker worker) except -1:
+        self.buckets[worker], self.bounds = Bucket(), None
+        return 0
+
+    cdef int remove(self, Pool pool, Worker worker) except -1:
+        self.buckets.pop(worker, None)
+        self.bounds = None
+        return 0
+
+    cdef int prepare(self, Pool pool, Request request) except -1:
+        cdef int64_t least = INT64_MAX, most = 0, tokens
+        self.catch_up(pool.gate.now)
+        for worker in pool.candidates():
+            tokens = (<Bucket>self.buckets[worker]).tokens
+            least, most = min(least, tokens), max(most, tokens)
+        self.is_imbalanced = most - least > self.abs_threshold and most > self.rel_threshold * least
+        self.first_place = bisect_left(self.bounds, request.num_tokens)
+        self.last_place = max(self.first_place, bisect_left(self.bounds, request.num_tokens + 1) - 1)
+        return 0
+
+    cdef double score(self, Pool pool, Request request, Worker worker) noexcept:
+        """How many ranges away the worker is, plus a fraction that grows with its load."""
+        cdef Bucket bucket = <Bucket>self.buckets[worker]
+        cdef Py_ssize_t distance = max(0, self.first_place - bucket.place, bucket.place - self.last_place)
+        return (0 if self.is_imbalanced else distance) + bucket.tokens / (bucket.tokens + 1048576.0)
+
+    cdef int routed(self, Pool pool, Request request, Worker worker) except -1:
+        cdef Sent sent = Sent.__new__(Sent)
+        sent.bucket, sent.tokens, sent.time = self.buckets[worker], request.num_tokens, pool.gate.now
+        self.recent.append(sent)
+        sent.bucket.tokens += sent.tokens
+        self.next_cut = min(self.next_cut, sent.time + self.interval)
+        return 0
+
+    cdef int catch_up(self, double now) except -1:
+        cdef Sent sent
+        if now >= self.next_cut:
+            self.lengths = sorted([sent.tokens for sent in self.recent])
+            self.bounds, self.next_cut = None, INFINITY
+        while self.recent and (len(self.recent) > MAX_REMEMBERED or (<Sent>self.recent[0]).time <= now - self.interval):
+            sent = self.recent.popleft()
+            sent.bucket.tokens -= sent.tokens
+        if self.bounds is None:
+            for place, bucket in enumerate(self.buckets.values()):
+                (<Bucket>bucket).place = place
+            self.bounds = cut(self.lengths, len(self.buckets))
+        return 0
+
+
+cdef list cut(list lengths, Py_ssize_t count):
+    """The bounds of `count` ranges that share the tokens of `lengths` about equally."""
+    cdef double total = sum(lengths), below = 0
+    cdef list bounds = []
+    cdef int64_t length
+    if not total:
+        return [FIRST_SPAN * place // count for place in range(1, count)]
+    for length in lengths:
+        below += length
+        while len(bounds) < count - 1 and below * count >= total * (len(bounds) + 1):
+            bounds.append(length)
+    return bounds

@@ -1,0 +1,222 @@
+"""The selector of `least_delay`. Delays are measured in tokens of prefill work."""
+
+cimport cython
+from libc.math cimport INFINITY
+from libc.stdint cimport INT32_MAX, int32_t, int64_t
+
+from radixlib._core.holdings cimport Holding, HoldingId, grow_zeroed
+from radixlib._core.kernels cimport least_owed
+from radixlib._core.memory cimport deallocate
+from radixlib._core.placements cimport Placements
+from radixlib._core.pool cimport Pool, Request, Selector
+from radixlib._core.tree cimport NO_NODE, ROOT, NodeId
+from radixlib._core.worker cimport Charge, Worker
+
+
+# A prefill that runs late is not done: this share of it is owed until its first token.
+cdef double UNFINISHED = 0.1
+# Each request in prefill on an average worker waits for a recomputed token this many times over, and each in decode
+# that many.
+cdef double PREFILL_BYSTANDERS = 2
+cdef double DECODE_BYSTANDERS = 0.25
+# The weight of the latest request in the running means of load and of prefill speed.
+cdef double SMOOTHING = 1.0 / 64
+# A prefix is worth a free copy on another worker once each holder could expect this many new conversations from it.
+cdef double FORKS_FOR_A_COPY = 16
+# Delays saturate here, so that a vector scan can hold them in 32 bits.
+cdef double MAX_DELAY = 1 << 29
+cdef double MAX_RATE = 1e9
+
+
+cdef struct Backlog:
+    double done_at      # the value of `worked` at which the queue should be empty
+    int64_t work        # the worker's `prefill_work`, when last seen
+    double last_output  # the time of its latest first token
+
+
+@cython.final
+cdef class LeastDelay(Selector):
+    cdef double decode_weight
+    cdef double rate            # tokens a second
+    cdef double recent_tokens   # running means, whose ratio is the rate
+    cdef double recent_seconds
+    cdef bint sees_first_tokens
+    cdef double bystanders
+    cdef double worked          # what a busy worker has computed since some point in the past
+    cdef double worked_at
+
+    # By slot. A worker's queue is `max(floors[i], dues[i] - worked)`, so time passes without touching either array.
+    cdef Backlog* backlogs
+    cdef int32_t* floors
+    cdef int32_t* dues
+    cdef Py_ssize_t capacity
+    cdef Py_ssize_t cursor      # where the search among equals starts
+
+    # For the current request.
+    cdef double token_cost
+    cdef int64_t common         # the length of a prefix that many conversations share
+    cdef double common_price    # what a token of it counts for, from 0 to 1
+    cdef int32_t idlest
+    cdef int32_t best
+    cdef double best_delay
+
+    def __cinit__(self, int64_t block_size, int64_t max_size, double prefill_rate, double decode_weight):
+        self.block_size, self.max_size, self.decode_weight = block_size, max_size, decode_weight
+        self.rate, self.worked_at = min(prefill_rate, MAX_RATE), -INFINITY
+
+    def __dealloc__(self):
+        deallocate(self.backlogs)
+        deallocate(self.floors)
+        deallocate(self.dues)
+
+    cdef int add(self, Pool pool, Worker worker) except -1:
+        cdef Py_ssize_t capacity = 2 * len(pool.slots), slot
+        if len(pool.slots) > self.capacity:
+            self.backlogs = <Backlog*>grow_zeroed(self.backlogs, self.capacity, capacity, sizeof(Backlog))
+            self.floors = <int32_t*>grow_zeroed(self.floors, self.capacity, capacity, sizeof(int32_t))
+            self.dues = <int32_t*>grow_zeroed(self.dues, self.capacity, capacity, sizeof(int32_t))
+            for slot in range(self.capacity, capacity):
+                self.floors[slot] = INT32_MAX
+            self.capacity = capacity
+        self.backlogs[worker.slot] = Backlog(0, 0, -INFINITY)
+        return 0
+
+    cdef void changed(self, Pool pool, Worker worker) noexcept:
+        cdef Backlog* backlog = &self.backlogs[worker.slot]
+        advance(self, pool.gate.now)
+        cdef double queue = max(0.0, backlog.done_at - self.worked) + max(0, worker.prefill_work - backlog.work)
+        queue = min(queue, <double>worker.prefill_work)
+        backlog.done_at, backlog.work = self.worked + queue, worker.prefill_work
+
+        # Where first tokens are reported, only the oldest prefill can have made progress unseen.
+        cdef double floor = UNFINISHED * worker.prefill_work
+        if self.sees_first_tokens and worker.first_prefill != NULL:
+            floor = worker.prefill_work - (1 - UNFINISHED) * worker.first_prefill.uncached
+        cdef double other = worker.foreign_work + self.decode_weight * worker.open_routes
+        self.floors[worker.slot] = <int32_t>min(floor + other, MAX_DELAY) if worker.is_candidate else INT32_MAX
+        self.dues[worker.slot] = <int32_t>(min(queue + other, MAX_DELAY) + self.worked)
+
+    cdef int prepare(self, Pool pool, Request request) except -1:
+        advance(self, pool.gate.now)
+        self.token_cost = 1 + self.bystanders
+        find_common_prefix(self, pool, request)
+        return 0
+
+    cdef double score(self, Pool pool, Request request, Worker worker) noexcept:
+        return (queue_of(self, worker.slot) + cost_of(self, request, pool.matched(request, worker))) / self.rate
+
+    cdef Worker choose(self, Pool pool, Request request):
+        """Only the worker with the shortest queue, and those that hold more of the prompt than it does, can be best."""
+        cdef Py_ssize_t i, slots = min(len(pool.slots), self.capacity)
+        cdef int32_t slot
+        self.prepare(pool, request)
+        cdef int32_t idlest = least_owed(self.floors, self.dues, <int32_t>self.worked, slots, self.cursor)
+        self.best = self.idlest = idlest
+        self.best_delay = queue_of(self, idlest) + cost_of(self, request, pool.matched(request, pool.at(idlest)))
+        if pool.has_announced:
+            for i in range(pool.announced.found_count):
+                slot = pool.announced.found[i]
+                consider(self, pool, slot, cost_of(self, request, pool.announced.lengths[slot]))
+        consider_holders(self, pool, request)
+        return pool.at(self.best)
+
+    cdef int routed(self, Pool pool, Request request, Worker worker) except -1:
+        cdef double decodes = pool.open_routes - pool.prefills
+        cdef double bystanders = (PREFILL_BYSTANDERS * pool.prefills + DECODE_BYSTANDERS * decodes) / pool.size
+        self.bystanders += SMOOTHING * (bystanders - self.bystanders)
+        if worker.slot == self.idlest:
+            self.cursor = worker.slot + 1
+        return 0
+
+    cdef void prefilled(self, Pool pool, Worker worker, const Charge* charge, int64_t cached) noexcept:
+        cdef Backlog* backlog = &self.backlogs[worker.slot]
+        cdef double now = pool.gate.now
+        cdef int64_t computed = charge.tokens - cached if cached >= 0 else charge.uncached
+        advance(self, now)
+        self.sees_first_tokens = True
+        self.recent_tokens += SMOOTHING * (computed - self.recent_tokens)
+        self.recent_seconds += SMOOTHING * (now - max(charge.started, backlog.last_output) - self.recent_seconds)
+        if self.recent_seconds > 0 and self.recent_tokens > 0:
+            self.rate = min(max(self.recent_tokens / self.recent_seconds, 1.0), MAX_RATE)
+        backlog[0] = Backlog(self.worked + worker.prefill_work, worker.prefill_work, now)
+
+
+cdef inline void advance(LeastDelay selector, double now) noexcept:
+    cdef Py_ssize_t slot
+    if now <= selector.worked_at:
+        return
+    selector.worked += selector.rate * (now - selector.worked_at) if selector.worked_at > -INFINITY else 0
+    selector.worked_at = now
+    if selector.worked > MAX_DELAY:
+        for slot in range(selector.capacity):
+            selector.backlogs[slot].done_at = max(0.0, selector.backlogs[slot].done_at - selector.worked)
+            selector.dues[slot] = <int32_t>max(0.0, selector.dues[slot] - selector.worked)
+        selector.worked = 0
+
+
+cdef inline double queue_of(LeastDelay selector, int32_t slot) noexcept:
+    return max(selector.floors[slot], selector.dues[slot] - <int32_t>selector.worked)
+
+
+cdef inline double cost_of(LeastDelay selector, Request request, int64_t matched) noexcept:
+    cdef double own = request.num_tokens - max(matched, selector.common)
+    return selector.token_cost * (own + selector.common_price * max(0, selector.common - matched))
+
+
+cdef void find_common_prefix(LeastDelay selector, Pool pool, Request request) noexcept:
+    """Computing a prefix from which many conversations start is an investment, so it is priced below its cost."""
+    cdef Placements index = pool.index
+    cdef NodeId node = index.reached.node
+    cdef double discount, saving = 0
+    cdef int64_t length = index.length_at(index.reached.depth)
+    cdef bint ends_inside = index.reached.within < index.tree.at(node).length
+    selector.common, selector.common_price = 0, 0
+    # A few opening words that two prompts have in common are not worth a page of any engine's cache.
+    if length < index.symbols.blocks[index.symbols.is_text] and 2 * length < request.prompt.length:
+        if ends_inside or index.tree.at(node).first_child != NO_NODE:
+            selector.common = request.to_tokens(length)
+            return
+    if ends_inside:
+        node = index.tree.at(node).parent
+    while node != ROOT:
+        if index.holdings.at(node).forks > 1:
+            discount = (index.recent_forks(node, pool.stamp) - 1) / (index.holdings.at(node).holder_count + 1)
+            discount = min(1.0, discount / FORKS_FOR_A_COPY)
+            length = request.to_tokens(index.length_at(index.tree.at(node).depth))
+            if discount * length > saving:
+                saving, selector.common, selector.common_price = discount * length, length, 1 - discount
+        node = index.tree.at(node).parent
+
+
+cdef inline void consider(LeastDelay selector, Pool pool, int32_t slot, double cost) noexcept:
+    cdef double delay = queue_of(selector, slot) + cost
+    if selector.floors[slot] == INT32_MAX or delay > selector.best_delay:
+        return
+    if delay < selector.best_delay or (
+        selector.best != selector.idlest and pool.at(slot).last_routed < pool.at(selector.best).last_routed
+    ):
+        selector.best, selector.best_delay = slot, delay
+
+
+cdef void consider_holders(LeastDelay selector, Pool pool, Request request) noexcept:
+    cdef Placements index = pool.index
+    cdef NodeId node = index.reached.node
+    cdef double shortest_queue = queue_of(selector, selector.idlest), cost, own_cost
+    cdef HoldingId holding
+    cdef Holding* record
+    cdef int32_t depth
+    while node != ROOT:
+        depth = index.tree.at(node).depth
+        cost = cost_of(selector, request, request.to_tokens(index.length_at(depth)))
+        if shortest_queue + cost >= selector.best_delay:
+            return
+        holding = index.holdings.at(node).first
+        while holding:
+            record = &index.holdings.records[holding]
+            if index.trusts(record):
+                own_cost = cost
+                if record.depth < depth:
+                    own_cost = cost_of(selector, request, request.to_tokens(index.length_at(record.depth)))
+                consider(selector, pool, record.holder, own_cost)
+            holding = record.next
+        node = index.tree.at(node).parent

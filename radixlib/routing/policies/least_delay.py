@@ -1,0 +1,36 @@
+"""The default policy: the least expected delay."""
+
+from dataclasses import dataclass
+
+from radixlib._core.arguments import check_number
+from radixlib._core.pool import Selector
+from radixlib._core.selectors import delay, load
+from radixlib._types import Role
+from radixlib.routing.policies._indexed import IndexedPolicy
+from radixlib.routing.policy import register_routing_policy
+
+
+@register_routing_policy("least_delay")
+@dataclass(frozen=True, kw_only=True)
+class LeastDelay(IndexedPolicy):
+    """The worker where this request adds the least delay, to itself and to others.
+
+    That is its queue of prefill work, plus the prompt's uncached tokens weighted by how many others would wait for
+    them, plus `decode_weight` tokens for each open route where one worker does both jobs. `prefill_rate`, in tokens a
+    second, holds until `first_token` has shown the real speed. A decode pool is ranked by open routes alone.
+    """
+
+    block_size: int = 64
+    prefill_rate: float = 10_000
+    decode_weight: float = 32
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number(self.prefill_rate, "prefill_rate", 1)
+        check_number(self.decode_weight, "decode_weight")
+
+    def _selector(self, role: Role) -> Selector:
+        if role == "decode":
+            return load.FewestRoutes()
+        decode_weight = self.decode_weight if role == "regular" else 0
+        return delay.LeastDelay(self.block_size, self._max_size, self.prefill_rate, decode_weight)

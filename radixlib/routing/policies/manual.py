@@ -1,0 +1,63 @@
+"""Sticky routing keys."""
+
+import copy
+from dataclasses import dataclass
+from typing import Self, cast
+
+from radixlib._core.arguments import check_int, check_number
+from radixlib._core.pool import Selector
+from radixlib._core.route import Route
+from radixlib._core.selectors import keyed
+from radixlib._core.worker import Worker
+from radixlib._specs import unknown_name
+from radixlib._types import Role
+from radixlib.routing.policy import RoutingPolicy, RoutingPolicySpec, build_policy, register_routing_policy
+
+MODES = ("random", "min_load", "min_group")
+
+
+@register_routing_policy("manual")
+@dataclass(frozen=True, kw_only=True)
+class Manual(RoutingPolicy):
+    """A `routing_key` stays on its worker, whoever joins. While that worker is ineligible it stays on a second one.
+
+    A new key goes to a random worker, to the one with the fewest open routes (`min_load`), or to the one with the
+    fewest keys (`min_group`). A key is forgotten after `max_idle_secs` unused, or as the oldest beyond `max_keys`.
+    Requests without a key follow the `fallback` policy.
+    """
+
+    assignment_mode: str = "random"
+    max_idle_secs: float = 14_400
+    max_keys: int = 100_000
+    fallback: RoutingPolicySpec = "random"
+
+    def __post_init__(self) -> None:
+        if self.assignment_mode not in MODES:
+            raise unknown_name("assignment_mode", self.assignment_mode, MODES)
+        check_number(self.max_idle_secs, "max_idle_secs")
+        check_int(self.max_keys, "max_keys", 1)
+        object.__setattr__(self, "fallback", build_policy(self.fallback))
+
+    def clone(self) -> Self:
+        twin = copy.copy(self)
+        object.__setattr__(twin, "fallback", self._fallback.clone())
+        return twin
+
+    def on_worker_added(self, worker: Worker) -> None:
+        self._fallback.on_worker_added(worker)
+
+    def on_worker_removed(self, worker: Worker) -> None:
+        self._fallback.on_worker_removed(worker)
+
+    def on_route_ended(self, route: Route) -> None:
+        self._fallback.on_route_ended(route)
+
+    @property
+    def _fallback(self) -> RoutingPolicy:
+        return cast(RoutingPolicy, self.fallback)
+
+    def _hears_of_ended_routes(self) -> bool:
+        return type(self).on_route_ended is not Manual.on_route_ended or self._fallback._hears_of_ended_routes()
+
+    def _selector(self, role: Role) -> Selector:
+        return keyed.Manual(self._fallback._compile(role), self.assignment_mode, self.max_idle_secs, self.max_keys)

@@ -1,0 +1,17 @@
+"""Uniform choice."""
+
+from dataclasses import dataclass
+
+from radixlib._core.pool import Selector
+from radixlib._core.selectors import load
+from radixlib._types import Role
+from radixlib.routing.policy import RoutingPolicy, register_routing_policy
+
+
+@register_routing_policy("random")
+@dataclass(frozen=True, kw_only=True)
+class Random(RoutingPolicy):
+    """Any eligible worker, with equal chances."""
+
+    def _selector(self, role: Role) -> Selector:
+        return load.Random()

@@ -1,0 +1,45 @@
+"""What a router tells about itself."""
+
+from dataclasses import dataclass
+
+from radixlib._core.worker import Worker
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    """An eligible worker as a policy sees it: `matched` tokens of the prompt, open routes, and a score.
+
+    A lower score is better. Its unit is the policy's own, and a policy written in Python scores everyone 0.
+    """
+
+    worker: Worker
+    matched: int
+    load: int
+    score: float
+
+
+@dataclass(frozen=True, slots=True)
+class RouterStats:
+    """A router's state, and its totals since it was made.
+
+    `available_workers` could take a request now. `draining_workers` were removed and still have open routes, which
+    count in `load` and `pending_tokens`. `index_size` is in tokens or characters.
+    """
+
+    workers: int
+    regular_workers: int
+    prefill_workers: int
+    decode_workers: int
+    healthy_workers: int
+    available_workers: int
+    draining_workers: int
+    open_circuits: int
+    half_open_circuits: int
+    models: int
+    load: int
+    pending_tokens: int
+    index_size: int
+    routes: int
+    failures: int
+    input_tokens: int
+    matched_tokens: int

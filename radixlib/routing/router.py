@@ -1,0 +1,147 @@
+"""The router: everything but the request path, which is compiled."""
+
+import random
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+from radixlib._core.arguments import check_int, check_number
+from radixlib._core.dispatch import Dispatcher
+from radixlib._core.event_types import KVEvent
+from radixlib._core.fleet import Fleet
+from radixlib._core.worker import Worker
+from radixlib._types import Namespace, Role, Tokens
+from radixlib.routing.breaker import CircuitBreaker
+from radixlib.routing.config import ConfigSource, located, read_config
+from radixlib.routing.flags import config_of_flags
+from radixlib.routing.policy import RoutingPolicySpec
+from radixlib.routing.registry import PolicyRegistry
+from radixlib.routing.results import Candidate, RouterStats
+
+DEFAULT_BREAKER = CircuitBreaker()
+
+
+class Router(Dispatcher):
+    """Chooses a worker for each request, and keeps count of what each worker has been sent.
+
+    `policy` defaults to `least_delay`, and `prefill_policy` and `decode_policy` to `policy`. With the same `seed`
+    and the same times from `clock` (in seconds), the same calls give the same choices. Text counts as one token for
+    every `chars_per_token` characters. A load report is used for `report_ttl` seconds. A `circuit_breaker` of None
+    never takes a failing worker out.
+    """
+
+    def __init__(
+        self,
+        policy: RoutingPolicySpec | None = None,
+        prefill_policy: RoutingPolicySpec | None = None,
+        decode_policy: RoutingPolicySpec | None = None,
+        seed: int | None = None,
+        clock: Callable[[], float] = time.monotonic,
+        *,
+        chars_per_token: float = 4,
+        report_ttl: float = 30,
+        circuit_breaker: CircuitBreaker | None = DEFAULT_BREAKER,
+    ) -> None:
+        if not callable(clock):
+            raise TypeError(f"clock must be a function that returns seconds, not {clock!r}")
+        if circuit_breaker is not None and not isinstance(circuit_breaker, CircuitBreaker):
+            raise TypeError(f"circuit_breaker must be a CircuitBreaker or None, not {circuit_breaker!r}")
+        super().__init__(
+            Fleet(
+                PolicyRegistry(policy, prefill=prefill_policy, decode=decode_policy),
+                clock,
+                random.Random(None if seed is None else check_int(seed, "seed", -(2**63))).getrandbits(64),
+                check_number(chars_per_token, "chars_per_token"),
+                check_number(report_ttl, "report_ttl"),
+                circuit_breaker,
+            )
+        )
+
+    @classmethod
+    def from_config(
+        cls, source: ConfigSource, *, seed: int | None = None, clock: Callable[[], float] = time.monotonic
+    ) -> Self:
+        """A router with the policies and workers of a TOML or JSON file, or a mapping. `seed` overrides the file's."""
+        config = read_config(source)
+        with located(config.origin):
+            router = cls(clock=clock, **(config.options if seed is None else {**config.options, "seed": seed}))
+        for (model, role), policy in config.policies.items():
+            router.policies._set(model, role, policy)
+        for position, worker in enumerate(config.workers):
+            with located(config.origin, f"workers[{position}]"):
+                router.add_worker(**worker)
+        return router
+
+    @classmethod
+    def from_args(
+        cls, args: Sequence[str] | str, *, seed: int | None = None, clock: Callable[[], float] = time.monotonic
+    ) -> Self:
+        """A router from the launch flags of SGLang's gateway. Flags that concern only a server give one warning."""
+        return cls.from_config(config_of_flags(args), seed=seed, clock=clock)
+
+    @property
+    def policies(self) -> PolicyRegistry:
+        """The policy templates. A policy that is replaced there serves the next request."""
+        registry: PolicyRegistry = self._fleet.registry
+        return registry
+
+    @property
+    def workers(self) -> tuple[Worker, ...]:
+        """All workers, in the order in which their URLs were first added."""
+        return self._fleet.list_workers()
+
+    def worker(self, url: str) -> Worker:
+        """The worker at `url`. As in every method that takes a URL, an unknown one is a `ValueError`."""
+        return self._fleet.worker(url)
+
+    def add_worker(
+        self,
+        url: str,
+        role: Role = "regular",
+        *,
+        model: str | None = None,
+        capacity: int | None = None,
+        bootstrap_port: int | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> Worker:
+        """Add a worker, in place of any that has the same `url`. `capacity` is its KV cache in tokens.
+
+        Workers without a `model` serve every model that has none of its own.
+        """
+        return self._fleet.add_worker(url, role, model, capacity, bootstrap_port, metadata)
+
+    def remove_worker(self, url: str) -> Worker:
+        """Send it nothing more, and forget what it holds. It is returned, and has drained when its `load` is 0."""
+        return self._fleet.remove_worker(url)
+
+    def set_healthy(self, url: str, healthy: bool) -> None:
+        """Take a worker out of the choice, or put it back. What it holds is remembered."""
+        self._fleet.set_healthy(url, healthy)
+
+    def report_load(self, url: str, tokens: int | None = None, kv_usage: float | None = None) -> None:
+        """Pass on a worker's own figures: the `tokens` that wait for prefill, and the used share of its KV cache."""
+        self._fleet.report_load(url, tokens, kv_usage)
+
+    def apply_events(self, url: str, events: Iterable[KVEvent]) -> None:
+        """Pass on a worker's KV events. From then on, its matches for token prompts follow what it says it holds."""
+        self._fleet.apply_events(url, events)
+
+    def explain(
+        self,
+        prompt: str | Tokens,
+        *,
+        model: str | None = None,
+        namespace: Namespace = None,
+        routing_key: str | None = None,
+        exclude: Iterable[str] = (),
+    ) -> list[Candidate]:
+        """The workers that `route` would choose among, best first, prefill before decode. Changes nothing."""
+        return [Candidate(*row) for row in self._explain(prompt, model, namespace, routing_key, exclude)]
+
+    def stats(self) -> RouterStats:
+        """Counts of workers, load and traffic."""
+        return RouterStats(**self._fleet.stats())
+
+    def check(self) -> None:
+        """Recompute every counter and invariant, and raise `RadixError` on a mismatch."""
+        self._fleet.check()
