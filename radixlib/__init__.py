@@ -3,6 +3,19 @@
 from radixlib._core.prefix_index import PrefixIndex
 from radixlib._core.route import Route
 from radixlib._core.worker import Worker
+from radixlib.cache.eviction import EvictionPolicy, register_eviction_policy
+from radixlib.cache.host_tier import HostTier
+from radixlib.cache.lease import Lease
+from radixlib.cache.locks import DecLockRefParams, DecLockRefResult, IncLockRefResult
+from radixlib.cache.manager import CacheManager
+from radixlib.cache.media import with_media
+from radixlib.cache.node import Node
+from radixlib.cache.radix_cache import RadixCache
+from radixlib.cache.results import EvictResult, InsertResult, MatchResult
+from radixlib.cache.scheduling import longest_prefix_first
+from radixlib.cache.stats import CacheStats
+from radixlib.cache.transfers import Transfer
+from radixlib.cache.view import CacheView
 from radixlib.errors import (
     CapacityError,
     ConfigError,
@@ -21,16 +34,30 @@ from radixlib.routing.results import Candidate, RouterStats
 from radixlib.routing.router import Router
 
 __all__ = [
+    "CacheManager",
+    "CacheStats",
+    "CacheView",
     "Candidate",
     "CapacityError",
     "CircuitBreaker",
     "ConfigError",
+    "DecLockRefParams",
+    "DecLockRefResult",
     "EventError",
     "EventIndex",
+    "EvictResult",
+    "EvictionPolicy",
+    "HostTier",
+    "IncLockRefResult",
+    "InsertResult",
+    "Lease",
     "LockError",
+    "MatchResult",
     "NoWorkerError",
+    "Node",
     "PolicyRegistry",
     "PrefixIndex",
+    "RadixCache",
     "RadixError",
     "Route",
     "Router",
@@ -39,6 +66,10 @@ __all__ = [
     "RoutingRequest",
     "StaleNodeError",
     "TraceError",
+    "Transfer",
     "Worker",
+    "longest_prefix_first",
+    "register_eviction_policy",
     "register_routing_policy",
+    "with_media",
 ]

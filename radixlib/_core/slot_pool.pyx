@@ -1,0 +1,69 @@
+"""The pool of free slots."""
+
+import numpy
+
+cimport cython
+from libc.string cimport memcpy
+
+from radixlib._core.keys cimport copy_slots, slots_data
+from radixlib._core.memory cimport deallocate, reallocate
+
+from radixlib.errors import RadixError
+
+
+@cython.final
+@cython.no_gc
+cdef class SlotPool:
+    def __cinit__(self, Py_ssize_t capacity=0, Py_ssize_t first=0):
+        if capacity < 0 or first < 0 or first > 2**31 - capacity:
+            raise ValueError(f"{capacity} slots from slot {first} do not fit below 2**31")
+        self.reserve(capacity)
+        self.first = first
+        self.capacity = self.untouched = capacity
+
+    def __dealloc__(self):
+        deallocate(self.returned)
+
+    cdef int reserve(self, Py_ssize_t count) except -1:
+        if count > self.room and self.capacity == 0:
+            count = max(count, 2 * self.room)
+            self.returned = <uint32_t*>reallocate(self.returned, 4 * count)
+            self.room = count
+        return 0
+
+    cdef void give(self, const uint32_t* slots, Py_ssize_t count) noexcept:
+        if self.free_count() + count > self.room:
+            raise RadixError(f"{count} slots were freed into a pool with room for {self.room - self.free_count()}")
+        if count:
+            memcpy(self.returned + self.returned_count, slots, 4 * count)
+            self.returned_count += count
+
+    cdef void take(self, uint32_t* slots, Py_ssize_t count) noexcept:
+        cdef Py_ssize_t i, reused = min(count, self.returned_count)
+        cdef uint32_t fresh = self.first + self.capacity - self.untouched
+        if reused:
+            self.returned_count -= reused
+            memcpy(slots, self.returned + self.returned_count, 4 * reused)
+        for i in range(count - reused):
+            slots[reused + i] = fresh + i
+        self.untouched -= count - reused
+
+    cdef int refill(self, list kept) except -1:
+        if not kept:
+            self.untouched, self.returned_count = self.capacity, 0
+            return 0
+        free = numpy.setdiff1d(used_range(self), numpy.concatenate(kept)).astype(numpy.int32)
+        self.returned_count = 0
+        self.give(slots_data(free), len(free))
+        return 0
+
+    cdef int check(self, list owned, str name) except -1:
+        slots = numpy.sort(numpy.concatenate([copy_slots(self.returned, self.returned_count), *owned]))
+        if not numpy.array_equal(slots, used_range(self)):
+            lost = len(numpy.setdiff1d(used_range(self), slots))
+            raise RadixError(f"of the {name}, {lost} have no owner and {len(slots) - len(set(slots))} have two")
+        return 0
+
+
+cdef object used_range(SlotPool pool):
+    return numpy.arange(pool.first, pool.first + pool.capacity - pool.untouched)

@@ -1,0 +1,10 @@
+from radixlib.cache.eviction.policy import EvictionPolicy, register_eviction_policy
+from radixlib.cache.eviction.ranked import RankedOrder
+
+
+@register_eviction_policy("filo")
+class FirstInLastOut(EvictionPolicy):
+    """The leaf that was stored last goes first."""
+
+    def _new_order(self) -> RankedOrder:
+        return RankedOrder("created", descending=True)

@@ -1,0 +1,10 @@
+from radixlib.cache.eviction.policy import EvictionPolicy, register_eviction_policy
+from radixlib.cache.eviction.ranked import RankedOrder
+
+
+@register_eviction_policy("priority")
+class LowestPriority(EvictionPolicy):
+    """The leaf with the lowest priority goes first; so do its window KV, state and host copy."""
+
+    def _new_order(self) -> RankedOrder:
+        return RankedOrder("priority", grades=True)

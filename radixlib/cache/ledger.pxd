@@ -1,0 +1,34 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+from radixlib.cache.core cimport Core
+from radixlib.cache.sessions cimport Session
+from radixlib.cache.tenancy cimport Tenancy
+
+
+# The options of `acquire`, checked.
+cdef struct Terms:
+    int64_t priority
+    int64_t max_cached
+    int64_t allocate
+    int64_t headroom
+    bint count
+
+
+# A manager's record of who holds what. All methods but `enter` need the mutex.
+@cython.final
+cdef class Ledger:
+    cdef Core core
+    cdef set tenancies    # of open leases, dropped leases and sessions
+    cdef dict sessions
+    cdef list put_off     # (tenancy, session): releases that came in the middle of another call
+    cdef int64_t resets
+
+    cdef int enter(self) except -1
+    # For the tokens in `core.tokens`. Sets `branch_len`.
+    cdef Tenancy acquire(self, object namespace, Terms terms, Session session, Py_ssize_t* branch_len)
+    cdef void release(self, Tenancy tenancy, Session session) noexcept
+    cdef void end_session(self, Session session) noexcept
+    cdef Py_ssize_t load_back(self, object namespace) except -1
+    cdef int reset(self) except -1
+    cdef int check(self) except -1

@@ -1,0 +1,21 @@
+from libc.stdint cimport uint32_t
+
+from radixlib._core.tree cimport Position
+from radixlib.cache.core cimport Core
+
+
+cdef struct Found:
+    Position kv      # how far the tokens are cached at all
+    Position device  # the longest prefix that is usable now
+    Position host    # the longest that is usable after a load; the same as `device` if there is no longer one
+
+
+# Changes nothing.
+cdef Found find(Core core, object namespace, const uint32_t* words, Py_ssize_t pages) noexcept
+# The longest prefix of `end` that is usable on the device.
+cdef Position usable_on_device(Core core, Position end) noexcept
+# Splits so that both usable prefixes end at framed nodes.
+cdef int cut_ends(Core core, Found* found) except -1
+# Marks them as just used, after `cut_ends`. With `credit`, by one more request.
+cdef void refresh(Core core, const Found* found, object namespace, const uint32_t* words, Py_ssize_t pages,
+                  bint credit) noexcept

@@ -1,0 +1,239 @@
+"""CacheManager: the prefix cache together with its slots, handed out as leases."""
+
+from libc.stdint cimport INT32_MAX, INT64_MAX, INT64_MIN
+
+from radixlib._core.arguments cimport brief, check_flag, check_int, check_namespace
+from radixlib._core.slot_pool cimport SlotPool
+from radixlib.cache.admission cimport available
+from radixlib.cache.core cimport Amounts, Core
+from radixlib.cache.lease cimport Lease
+from radixlib.cache.ledger cimport Ledger, Terms
+from radixlib.cache.sessions cimport Session
+from radixlib.cache.store cimport Store
+from radixlib.cache.view cimport CacheView, hand_out_events, hand_out_transfers
+
+from radixlib.errors import LockError, RadixError
+
+
+cdef struct Vacancies:
+    Amounts free
+    Amounts available
+
+
+cdef class CacheManager:
+    """A prefix cache over `capacity` tokens of KV, in consecutive slots from `first_slot`.
+
+    The options are those of `RadixCache`. A window needs `window_capacity` (tokens), and recurrent state needs
+    `state_capacity` (states); those pools number their slots from `first_slot` too.
+    """
+
+    cdef Ledger ledger
+    cdef CacheView view
+    cdef object __weakref__
+
+    def __init__(self, capacity, page_size=1, eviction="lru", first_slot=0, *, window=None, window_capacity=None,
+                 recurrent=False, state_capacity=None, host=None, sharing=True, events=False):
+        cdef Core core = Core(page_size, eviction, window, recurrent, host, sharing, events)
+        cdef Store store = core.store
+        cdef Py_ssize_t first = check_int(first_slot, "first_slot", 0, INT32_MAX)
+        if (window is None) != (window_capacity is None):
+            raise ValueError("window and window_capacity must be given together")
+        if (core.states is None) != (state_capacity is None):
+            raise ValueError("recurrent=True and state_capacity must be given together")
+        store.managed = True
+        store.pool = new_pool(capacity, "capacity", core.page_size, first)
+        if window is not None:
+            store.window_pool = new_pool(window_capacity, "window_capacity", core.page_size, first)
+        if core.states is not None:
+            store.state_pool = new_pool(state_capacity, "state_capacity", 1, first)
+        cdef CacheView view = CacheView.__new__(CacheView)
+        view.core = core
+        cdef Ledger ledger = Ledger(core)
+        if self.ledger is not None:
+            raise RadixError("this CacheManager is initialised already; reset() empties it")
+        self.view, self.ledger = view, ledger
+
+    def acquire(self, tokens, namespace=None, *, priority=0, count=True, max_cached=None, allocate=None, headroom=0,
+                session=None):
+        """Match, lock, evict and allocate for one request. Returns its `Lease`.
+
+        At most `max_cached` tokens come from the cache. With `allocate`, only that many tokens after the cached ones
+        get slots now, and the rest through `Lease.reserve`. `headroom` tokens must stay available afterwards.
+        `session`, any hashable, keeps the pages between the turns of a conversation.
+
+        Raises `CapacityError` if there is no room, having evicted and credited nothing.
+        """
+        cdef Terms terms
+        terms.priority = check_int(priority, "priority", INT64_MIN + 1, INT64_MAX)
+        terms.count = check_flag(count, "count")
+        terms.max_cached = INT64_MAX if max_cached is None else check_int(max_cached, "max_cached")
+        terms.allocate = INT64_MAX if allocate is None else check_int(allocate, "allocate")
+        terms.headroom = check_int(headroom, "headroom", 0, 2**60)
+        if namespace is not None:
+            namespace = check_namespace(namespace)
+        cdef Lease lease = Lease.__new__(Lease)
+        cdef Ledger ledger = enter(self)
+        try:
+            if session is not None:
+                lease.session = session_for_turn(ledger, session)
+            ledger.core.tokens.read(tokens, not ledger.core.store.order.runs_user_code)
+            lease.ledger, lease.resets = ledger, ledger.resets
+            lease.tenancy = ledger.acquire(namespace, terms, lease.session, &lease.branch_len)
+            lease.cached_len = lease.tenancy.committed
+            return lease
+        except BaseException:
+            if lease.session is not None and lease.session.parked is None:
+                ledger.sessions.pop(session, None)
+            raise
+        finally:
+            ledger.core.leave()
+
+    def release_session(self, session):
+        """End a session and give back what it keeps, as soon as its open lease is released. Unknown ones are ignored."""
+        cdef Ledger ledger = enter(self)
+        try:
+            ended = ledger.sessions.pop(hashable(session), None)
+            if ended is not None:
+                ledger.end_session(ended)
+        finally:
+            ledger.core.leave()
+
+    def load_back(self, tokens, namespace=None):
+        """Start to load the part of this prompt that is on the host only, unless that is under way.
+
+        Returns by how many tokens `cached_len` will grow once the transfer completes: 0 means that there is nothing
+        to wait for. Raises `CapacityError` if there is no room.
+        """
+        namespace = check_namespace(namespace)
+        cdef Ledger ledger = enter(self)
+        try:
+            ledger.core.tokens.read(tokens, False)
+            return ledger.load_back(namespace)
+        finally:
+            ledger.core.leave()
+
+    def evict(self, num_tokens):
+        """Evict ahead of need, so that write-backs overlap with other work. `acquire` evicts by itself."""
+        cdef Py_ssize_t tokens = check_int(num_tokens, "num_tokens")
+        cdef Core core = enter(self).core
+        try:
+            core.store.order.consult()
+            core.evict(Amounts(core.pages_for(tokens), 0, 0))
+        finally:
+            core.leave()
+
+    def take_transfers(self):
+        """The transfers started since the last call, oldest first. What they free goes back to the manager."""
+        cdef Core core = enter(self).core
+        try:
+            return hand_out_transfers(core)
+        finally:
+            core.leave()
+
+    def take_events(self):
+        """The KV events since the last call, oldest first. There are none unless `events=True`."""
+        cdef Core core = enter(self).core
+        try:
+            return hand_out_events(core)
+        finally:
+            core.leave()
+
+    @property
+    def cache(self):
+        """A read-only `CacheView`: `peek`, sizes, `stats` and `check`."""
+        ready(self)
+        return self.view
+
+    @property
+    def capacity(self):
+        """Tokens of KV, rounded down to whole pages."""
+        return ready(self).core.store.pool.capacity * self.ledger.core.page_size
+
+    @property
+    def free_size(self):
+        """Tokens of KV that nothing uses."""
+        return vacancies(self).free.pages * self.ledger.core.page_size
+
+    @property
+    def available_size(self):
+        """Tokens of KV that are free or evictable."""
+        return vacancies(self).available.pages * self.ledger.core.page_size
+
+    @property
+    def window_free_size(self):
+        """Tokens of window KV that nothing uses."""
+        return vacancies(self).free.window_pages * self.ledger.core.page_size
+
+    @property
+    def window_available_size(self):
+        """Tokens of window KV that are free or evictable."""
+        return vacancies(self).available.window_pages * self.ledger.core.page_size
+
+    @property
+    def state_free_count(self):
+        """State slots that nothing uses."""
+        return vacancies(self).free.states
+
+    @property
+    def state_available_count(self):
+        """State slots that are free or evictable."""
+        return vacancies(self).available.states
+
+    def check(self):
+        """Check the cache, and that every slot of every pool has exactly one owner. Raises `RadixError` if not."""
+        cdef Ledger ledger = enter(self)
+        try:
+            ledger.check()
+        finally:
+            ledger.core.leave()
+
+    def reset(self):
+        """Empty the cache, void all leases and sessions, and free every slot but those of handed-out transfers."""
+        cdef Ledger ledger = enter(self)
+        try:
+            ledger.reset()
+        finally:
+            ledger.core.leave()
+
+    def __reduce__(self):
+        raise TypeError("a CacheManager cannot be copied or pickled: each slot must have one owner")
+
+
+cdef SlotPool new_pool(object size, str name, Py_ssize_t unit, Py_ssize_t first):
+    return SlotPool(check_int(size, name, unit, (2**31 - first + 1) * unit - 1) // unit, first)
+
+
+cdef inline Ledger ready(CacheManager manager):
+    if manager.ledger is None:
+        raise RadixError("this CacheManager was not initialised")
+    return manager.ledger
+
+
+cdef inline Ledger enter(CacheManager manager):
+    cdef Ledger ledger = ready(manager)
+    ledger.enter()
+    return ledger
+
+
+cdef Vacancies vacancies(CacheManager manager) except *:
+    cdef Core core = enter(manager).core
+    cdef Store store = core.store
+    cdef Amounts free = Amounts(store.pool.free_count(), store.window_pool.free_count(), store.state_pool.free_count())
+    cdef Vacancies now = Vacancies(free, available(core))
+    core.leave()
+    return now
+
+
+cdef object hashable(object session):
+    try:
+        hash(session)
+    except TypeError:
+        raise TypeError(f"session must be hashable, not {brief(session)}") from None
+    return session
+
+
+cdef Session session_for_turn(Ledger ledger, object key):
+    cdef Session session = ledger.sessions.setdefault(hashable(key), Session())
+    if session.in_turn:
+        raise LockError(f"session {brief(key)} already has an open lease")
+    return session

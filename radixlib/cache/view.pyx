@@ -1,0 +1,170 @@
+"""The calls that only read a cache."""
+
+from radixlib._core.arguments cimport check_namespace
+from radixlib._core.heap cimport Heap
+from radixlib.cache.lookup cimport find
+from radixlib.cache.store cimport Layer, Store
+from radixlib.cache.transfers cimport take_transfers
+
+from radixlib.cache.stats import CacheStats
+from radixlib.errors import RadixError
+
+
+cdef struct Sizes:
+    Py_ssize_t total
+    Py_ssize_t evictable
+    Py_ssize_t window
+    Py_ssize_t states
+    Py_ssize_t host
+    Py_ssize_t nodes
+
+
+cdef class CacheView:
+    """The read-only face of a cache: what `CacheManager.cache` is, and the base of `RadixCache`."""
+
+    def __init__(self):
+        raise TypeError("a CacheView comes from CacheManager.cache")
+
+    def peek(self, tokens, namespace=None):
+        """The length that `match_prefix` would return. Changes nothing at all."""
+        namespace = check_namespace(namespace)
+        cdef Core core = enter(self)
+        try:
+            core.tokens.read(tokens, True)
+            found = find(core, namespace, core.tokens.data, core.tokens.length // core.page_size)
+            return found.device.depth * core.page_size
+        finally:
+            core.leave()
+
+    @property
+    def page_size(self):
+        """Tokens in a page."""
+        return ready(self).page_size
+
+    @property
+    def total_size(self):
+        """Tokens cached on the device."""
+        return sizes(self).total
+
+    @property
+    def evictable_size(self):
+        """Of `total_size`, the tokens that no lock, lease or transfer covers."""
+        return sizes(self).evictable
+
+    @property
+    def protected_size(self):
+        """Of `total_size`, the tokens that a lock, lease or transfer covers."""
+        cdef Sizes now = sizes(self)
+        return now.total - now.evictable
+
+    @property
+    def window_size(self):
+        """Tokens that have window KV."""
+        return sizes(self).window
+
+    @property
+    def state_count(self):
+        """Recurrent states held."""
+        return sizes(self).states
+
+    @property
+    def host_size(self):
+        """Tokens that have a finished copy on the host."""
+        return sizes(self).host
+
+    @property
+    def node_count(self):
+        """Nodes in the tree, the root not counted."""
+        return sizes(self).nodes
+
+    def stats(self):
+        """The counters and sizes as one `CacheStats`, in constant time."""
+        cdef Core core = enter(self)
+        cdef Sizes now = sizes_of(core)
+        cdef Py_ssize_t requests = core.requests, input_tokens = core.input_tokens, hit_tokens = core.hit_tokens
+        cdef Py_ssize_t evicted_tokens = core.store.evicted_pages * core.page_size, used = bytes_used(core)
+        core.leave()
+        return CacheStats(
+            requests=requests,
+            input_tokens=input_tokens,
+            hit_tokens=hit_tokens,
+            evicted_tokens=evicted_tokens,
+            total_size=now.total,
+            evictable_size=now.evictable,
+            protected_size=now.total - now.evictable,
+            window_size=now.window,
+            state_count=now.states,
+            host_size=now.host,
+            node_count=now.nodes,
+            bytes_used=used,
+        )
+
+    def check(self):
+        """Recompute every counter and invariant from the nodes, and raise `RadixError` on a mismatch."""
+        cdef Core core = enter(self)
+        try:
+            core.check()
+        finally:
+            core.leave()
+
+    def __reduce__(self):
+        raise TypeError(f"a {type(self).__name__} cannot be copied or pickled: each slot must have one owner")
+
+    def __repr__(self):
+        if self.core is None or self.core.store.mutex.held_by_me():
+            return object.__repr__(self)
+        return f"<{type(self).__name__} of {self.total_size:,} tokens in pages of {self.page_size}>"
+
+
+cdef inline Core ready(CacheView view):
+    if view.core is None:
+        raise RadixError(f"this {type(view).__name__} was not initialised")
+    return view.core
+
+
+cdef Core enter(CacheView view):
+    cdef Core core = ready(view)
+    core.enter()
+    return core
+
+
+cdef Sizes sizes_of(Core core) noexcept:
+    cdef Store store = core.store
+    cdef Sizes now = Sizes(
+        store.device_pages * core.page_size, store.evictable_pages * core.page_size, 0, 0, 0, store.tree.node_count
+    )
+    # What a host eviction has freed stays the cache's until an EvictResult hands it back.
+    if core.window is not None:
+        now.window = (core.window.held_pages + (0 if store.managed else store.window_pool.free_count())) * core.page_size
+    if core.states is not None:
+        now.states = core.states.held + (0 if store.managed else store.state_pool.free_count())
+    if core.host is not None:
+        now.host = core.host.copied_pages * core.page_size
+    return now
+
+
+cdef Sizes sizes(CacheView view) except *:
+    cdef Core core = enter(view)
+    cdef Sizes now = sizes_of(core)
+    core.leave()
+    return now
+
+
+cdef size_t bytes_used(Core core) noexcept:
+    cdef Store store = core.store
+    cdef size_t total = store.tree.capacity * store.tree.record_size + 8 * (store.tree.edge_mask + 1)
+    total += 4 * (store.device_pages * (core.page_size + 1) + store.idle_host_pages * core.page_size)
+    total += 4 * store.pool.room + store.order.bytes_used()
+    for heap in store.tree.heaps:
+        total += (<Heap>heap).bytes_used()
+    for layer in store.layers:
+        total += (<Layer>layer).bytes_used()
+    return total
+
+
+cdef list hand_out_transfers(Core core):
+    return take_transfers(core.host) if core.host is not None else []
+
+
+cdef list hand_out_events(Core core):
+    return []
