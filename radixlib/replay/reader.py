@@ -154,7 +154,7 @@ class _Reader:
         self._builder.add(time, length, request_logs.read_output_length(row), ids, scope)
 
     def _time(self, row: Row, names: Sequence[str]) -> float:
-        name = first_present(row, names)
+        name = first_present(row, names) or (names[0] if names[0] in row else None)
         time, style = fields.timestamp(name, row[name]) if name else (len(self._builder), "missing")
         self._time_style = self._time_style or style
         if style != self._time_style:

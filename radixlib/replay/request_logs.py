@@ -78,13 +78,12 @@ def _prompt(row: Row) -> str | list[int]:
     value = row[name]
     if name in _TOKEN_FIELDS or not isinstance(value, str | list):
         raise ValueError(f"{name!r} is not a prompt: {show(value)}")
-    if isinstance(value, list) and value and isinstance(value[0], int | float):
+    if name != "messages" and isinstance(value, list) and value and isinstance(value[0], int | float):
         return token_ids(name, value)
     try:
-        prompt = prompt_of(row)
+        return prompt_of(row)
     except TypeError as error:
         raise ValueError(error) from error
-    return prompt if isinstance(prompt, str) else token_ids(name, prompt)
 
 
 @lru_cache(maxsize=4)

@@ -21,7 +21,8 @@ Source: TypeAlias = str | os.PathLike[str] | IO[bytes]
 _SUFFIXES = (".json", ".jsonl", ".ndjson")
 _OTHER_CONTAINERS = {b"PK\x03\x04": "zip", b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zX": "xz", b"BZh": "bzip2"}
 _PADDING = " \t\n\ufeff\x1a"  # files that were joined have byte-order marks in the middle
-_SPACE = re.compile(f"[{_PADDING}]*")
+_REMARKS = ("#", "//", "```")  # a line that starts with one is a comment, or the fence of a pasted sample
+_SPACE = re.compile(f"(?:[{_PADDING}]+|(?:{'|'.join(_REMARKS)}).*)*+")
 _TOO_DEEP = f"the JSON is nested deeper than the limit of {limits.MAX_NESTING}"
 _DECODER = json.JSONDecoder()
 
@@ -122,7 +123,7 @@ def _parse(name: str, text: IO[str]) -> Iterator[tuple[int, Any]]:
         number += 1
         if len(line) > limits.MAX_LINE and not line.endswith("\n"):
             raise trace_error(name, number, f"the line is longer than the limit of {limits.MAX_LINE:,} characters")
-        if not (content := line.strip(_PADDING)):
+        if not (content := line.strip(_PADDING)) or content.startswith(_REMARKS):
             continue
         try:
             value, end = _decode(content, 0)
@@ -146,6 +147,7 @@ def _parse_document(name: str, first_line: int, text: str, cut: json.JSONDecodeE
     if len(text) > limits.MAX_LINE:
         cause = f"JSON that spans lines is limited to {limits.MAX_LINE:,} characters; write one value a line"
         raise trace_error(name, first_line, cause)
+    text = text.rstrip(_PADDING)
     line, counted, position = first_line, 0, _skip_space(text, 0)
     # The items of an outer array are read one by one, so that each has its own line number.
     in_array = text.startswith("[", position)
@@ -180,6 +182,10 @@ def _decode(text: str, start: int) -> tuple[Any, int]:
         value, end = _DECODER.raw_decode(text, start)
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
+    except json.JSONDecodeError:
+        raise
+    except ValueError:
+        raise ValueError("a number has too many digits") from None
     if text.count("[", start, end) + text.count("{", start, end) > limits.MAX_NESTING:
         _check_nesting(value)
     return value, end

@@ -120,7 +120,7 @@ def generate_trace(workload: str = "chat", *, requests: int = 6000, seed: int = 
     if (name := fold_name(workload)) not in WORKLOADS:
         raise unknown_name("workload", workload, WORKLOADS)
     requests = check_count("requests", requests, 1, MAX_REQUESTS)
-    sessions = WORKLOADS[name](_Author(check_count("seed", seed, 0, 2**64 - 1)))
+    sessions = WORKLOADS[name](_Author(check_count("seed", seed, 0, 2**63 - 1)))
 
     builder = TraceBuilder()
     due: list[tuple[float, int, _Prompt, int, _Session]] = []

@@ -1,0 +1,140 @@
+"""Our simulator beside Dynamo's, on the whole conversation trace with eight workers.
+
+The rows hold time and memory to their goals. `python -m benchmarks.peers.simulator` compares what the two predict.
+"""
+
+import io
+import json
+import os
+import resource
+import subprocess
+import sys
+import time
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks import report
+from benchmarks.measure import CPU_CLOCK, now
+from benchmarks.peers.harness import Faster, Row, Sample, Within
+from benchmarks.workloads import CONVERSATION_TRACE
+
+WORKERS = 8
+CAPACITY = 16_384 * 64  # Dynamo's default: that many blocks, of that many tokens
+
+# What Dynamo's default timing model comes to: a full chunk of 8,192 tokens takes 175 ms, and a lone decode step 5.8 ms.
+DYNAMO_SPEEDS = ("--prefill-chunk", "8192", "--prefill-rate", "48k", "--decode-rate", "172", "--batch-slowdown", "0.1")
+
+# Each side is a whole program, from the interpreter's start. Its last line of output is its peak memory.
+OURS = "import sys, radixlib.cli; assert radixlib.cli.main(sys.argv[1:]) == 0"
+DYNAMO = f"""
+import json, sys
+from dynamo._core import run_mocker_trace_replay
+options = dict(num_workers={WORKERS}, router_mode=sys.argv[2], replay_mode="offline", trace_block_size=512)
+print(json.dumps(run_mocker_trace_replay([sys.argv[1]], **options).summary))
+"""
+PEAK = "\nprint(*(line.split()[1] for line in open('/proc/self/status') if line.startswith('VmHWM')))"
+
+
+class Run(NamedTuple):
+    seconds: float
+    megabytes: float
+    hit_rate: float
+    ttft_mean: float
+    ttft_p50: float
+    ttft_p99: float
+    tpot_mean: float
+
+
+def _clock() -> float:
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return children.ru_utime + children.ru_stime if CPU_CLOCK else time.perf_counter()
+
+
+def _run(program: str, *arguments: object) -> tuple[float, float, dict]:
+    # By default Dynamo logs a line for every request, which is no part of simulating it.
+    environment = os.environ | {"DYN_LOG": "error"}
+    command = [sys.executable, "-c", program + PEAK, *map(str, arguments)]
+    start = _clock()
+    output = subprocess.run(
+        command, cwd=Path(__file__).parents[2], env=environment, stdout=subprocess.PIPE, text=True, check=True
+    ).stdout
+    results, _, kibibytes = output.rstrip().rpartition("\n")
+    return _clock() - start, int(kibibytes) * 1024 / 1e6, json.loads(results)
+
+
+def ours(policy: str = "kv_cost", speeds: tuple[str, ...] = DYNAMO_SPEEDS) -> Run:
+    fleet = ("--workers", WORKERS, "--capacity", CAPACITY, "--policy", policy)
+    seconds, megabytes, output = _run(OURS, "simulate", CONVERSATION_TRACE, *fleet, *speeds, "--json")
+    return Run(seconds, megabytes, *(output["results"][0][name] for name in Run._fields[2:]))
+
+
+def dynamo(router_mode: str = "kv_router") -> Run:
+    seconds, megabytes, summary = _run(DYNAMO, CONVERSATION_TRACE, router_mode)
+    times = (summary[f"{name}_ms"] / 1000 for name in ("mean_ttft", "median_ttft", "p99_ttft", "mean_itl"))
+    return Run(seconds, megabytes, summary["prefix_cache_reused_ratio"], *times)
+
+
+def _side(simulator, cost: str) -> Sample:
+    run = simulator()
+    return Sample([getattr(run, cost)], 100 * run.hit_rate)
+
+
+def _repeated(times: int) -> Sample:
+    """Reads and simulates that many hours like the trace's own, which share no blocks."""
+    from radixlib.replay import read_trace, simulate
+
+    rows = [json.loads(line) for line in CONVERSATION_TRACE.read_text().splitlines()]
+    span, ids = rows[-1]["timestamp"] + 1, max(max(row["hash_ids"]) for row in rows) + 1
+    lines = (
+        json.dumps(
+            row | {"timestamp": row["timestamp"] + hour * span, "hash_ids": [n + hour * ids for n in row["hash_ids"]]}
+        )
+        for hour in range(times)
+        for row in rows
+    )
+    file = io.BytesIO("\n".join(lines).encode())
+    start = now()
+    result = simulate(read_trace(file), workers=WORKERS, capacity=CAPACITY)
+    return Sample([(now() - start) / 1e9], 100 * result.hit_rate)
+
+
+TITLE = "Simulator"
+_AGAINST = "Dynamo 1.6.1's simulator"
+ROWS = [
+    *(
+        Row(name, label, _AGAINST, partial(_side, ours, cost), partial(_side, dynamo, cost), Faster(3), unit, 3.0)
+        for name, label, cost, unit in (
+            ("simulator-time", "Simulate the conversation trace on 8 workers", "seconds", "s"),
+            ("simulator-memory", "Peak memory of that", "megabytes", "MB"),
+        )
+    ),
+    Row(
+        "simulator-scaling",
+        "Read and simulate a trace ten times as long",
+        "Our own on the conversation trace",
+        partial(_repeated, 10),
+        partial(_repeated, 1),
+        Within(12, 10),
+        unit="s",
+        tolerance=1.0,
+    ),
+]
+
+
+def main() -> None:
+    rows = []
+    for policy, router_mode in (("round_robin", "round_robin"), ("kv_cost", "kv_router")):
+        for simulator, run in (
+            ("Dynamo", dynamo(router_mode)),
+            ("radixlib, Dynamo's speeds", ours(policy)),
+            ("radixlib, its own default speeds", ours(policy, ())),
+        ):
+            waits = (f"{seconds:.3f}" for seconds in (run.ttft_mean, run.ttft_p50, run.ttft_p99))
+            rows.append([f"`{policy}`", simulator, f"{run.hit_rate:.1%}", *waits, f"{run.tpot_mean * 1000:.1f}"])
+    header = ["Policy", "Simulator", "Hit rate", "Mean TTFT (s)", "p50 (s)", "p99 (s)", "Per output token (ms)"]
+    print(report.table(header, rows))
+
+
+if __name__ == "__main__":
+    main()

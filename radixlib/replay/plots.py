@@ -1,0 +1,131 @@
+"""Charts of results. matplotlib is imported only when one is asked for."""
+
+import importlib.util
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from radixlib.replay.measures import SimulationResult
+from radixlib.replay.report import printable, varying_settings
+from radixlib.replay.runs import is_optimal
+from radixlib.replay.sizing import CurvePoint
+from radixlib.replay.units import format_count
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_STYLE: dict[Any, Any] = {
+    "axes.axisbelow": True,
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "figure.constrained_layout.use": True,
+    "grid.color": "0.9",
+    "legend.frameon": False,
+    "savefig.dpi": 130,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "radixlib",  # the same results give the same file
+    "text.parse_math": False,  # a dollar sign in a file's name is not mathematics
+    "text.usetex": False,
+}
+_MARKERS = "os^DvP"
+
+
+def check_plot_path(path: str | os.PathLike[str]) -> None:
+    """Raises now what `plot` would raise only after the replay."""
+    if Path(path).suffix.lower() not in (".png", ".svg"):
+        raise ValueError(f"a plot's file must end in .png or .svg, not {os.fspath(path)!r}")
+    if not Path(path).parent.is_dir():
+        raise ValueError(f"the plot's folder {os.fspath(Path(path).parent)!r} does not exist")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ImportError("plots need matplotlib; in the radixlib checkout, run: pip install '.[plot]'")
+
+
+def plot(
+    results: Sequence[CurvePoint] | Sequence[SimulationResult], path: str | os.PathLike[str], *, title: str = ""
+) -> None:
+    """Draw the results of `curve` or of `simulate` into a PNG or SVG file. Needs the `plot` extra."""
+    check_plot_path(path)
+    points = [result for result in results if isinstance(result, CurvePoint)]
+    simulations = [result for result in results if isinstance(result, SimulationResult)]
+    if not results:
+        raise ValueError("results is empty, so there is nothing to plot")
+    if len(results) not in (len(points), len(simulations)):
+        raise TypeError("results must all come from curve(), or all from simulate()")
+
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure()
+        if points:
+            _draw_curves(figure, points)
+        else:
+            _draw_simulations(figure, simulations)
+        if title:
+            figure.suptitle(printable(title))
+        figure.savefig(path, metadata={"Date": None})
+
+
+def _draw_curves(figure: "Figure", points: list[CurvePoint]) -> None:
+    figure.set_size_inches(8, 4.5)
+    axes = figure.subplots()
+    curves: dict[str, list[tuple[int, float]]] = {}
+    for point in points:
+        if point.capacity is not None:
+            curves.setdefault(point.eviction, []).append((point.capacity, 100 * point.hit_rate))
+    for number, (eviction, pairs) in enumerate(curves.items()):
+        style: dict[str, Any] = {"color": "0.25", "linestyle": "--"} if is_optimal(eviction) else {}
+        marker = _MARKERS[number % len(_MARKERS)]
+        axes.plot(*zip(*sorted(pairs), strict=True), marker=marker, markersize=5, label=printable(eviction), **style)
+    for ceiling in {100 * point.hit_rate for point in points if point.capacity is None}:
+        axes.axhline(ceiling, color="0.5", linestyle=":", label=f"unlimited: {ceiling:.1f}%")
+    axes.set(xscale="log", xlabel="Capacity of one pooled cache (tokens)", ylabel="Hit rate (% of all prompt tokens)")
+    axes.set_ylim(0, max(1, 108 * max(point.hit_rate for point in points)))
+    _label_log_axis(axes)
+    axes.grid()
+    figure.legend(loc="outside right center")
+
+
+def _label_log_axis(axes: "Axes") -> None:
+    low, high = axes.get_xlim()
+    steps = (1, 3) if high > 30 * low else (1, 2, 3, 5) if high > 4 * low else range(1, 10)
+    ticks = [tick for power in range(19) for step in steps if low <= (tick := step * 10**power) <= high]
+    ticks = ticks if len(ticks) > 1 else [round(low), round(high)]
+    axes.set_xticks(ticks, map(format_count, ticks))
+    axes.minorticks_off()
+
+
+def _draw_simulations(figure: "Figure", results: list[SimulationResult]) -> None:
+    """A bar for each result in each of three panels. Results that differ only in their policy stand together."""
+    settings = varying_settings(results)
+    groups: dict[str, list[SimulationResult]] = {}
+    for result in results:
+        groups.setdefault(", ".join(f"{name} {show(result)}" for name, show in settings), []).append(result)
+    policies = list(dict.fromkeys(result.policy for result in results))
+    labels: list[str] = []
+    bars: dict[int, SimulationResult] = {}
+    for group, members in groups.items():
+        labels += [group] if group else []
+        for result in members:
+            bars[len(labels)] = result
+            labels.append(result.policy)
+
+    figure.set_size_inches(10 + bool(settings), min(1.3 + 0.33 * len(labels), 100))
+    panels = figure.subplots(1, 3, sharey=True)
+    colours = [f"C{policies.index(result.policy) % 10}" for result in bars.values()]
+    measures = (
+        ("Cache hit rate (%)", "{:.1f}", [100 * result.hit_rate for result in bars.values()]),
+        ("Mean time to first token (s)", "{:,.2f}", [result.ttft_mean for result in bars.values()]),
+        ("p99 time to first token (s)", "{:,.2f}", [result.ttft_p99 for result in bars.values()]),
+    )
+    for axes, (heading, form, values) in zip(panels, measures, strict=True):
+        axes.bar_label(axes.barh(list(bars), values, color=colours), fmt=form, padding=3, fontsize="small")
+        axes.set(xlabel=heading, xlim=(0, 1.2 * max(values) or 1))
+        axes.grid(axis="x")
+        axes.tick_params(axis="y", length=0)
+    panels[0].set_yticks(range(len(labels)), map(printable, labels))
+    panels[0].set_ylim(len(labels) - 0.4, -0.6)
+    for row, label in enumerate(panels[0].get_yticklabels()):
+        label.set_fontweight("normal" if row in bars else "bold")

@@ -1,0 +1,54 @@
+"""What every kind of replay shares: the warm-up, progress, and the names of policies in results."""
+
+import numbers
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+from radixlib import EvictionPolicy
+from radixlib._specs import fold_name
+from radixlib.replay.checks import check_count, check_real
+from radixlib.replay.trace import Trace
+
+EvictionSpec: TypeAlias = str | Mapping[str, Any] | EvictionPolicy
+Progress: TypeAlias = Callable[[int], object]
+
+_PROGRESS_STEP = 500
+
+
+def is_optimal(eviction: object) -> bool:
+    return isinstance(eviction, str) and fold_name(eviction) == "optimal"
+
+
+def check_capacity(trace: Trace, capacity: object) -> int:
+    tokens = check_count("capacity", capacity, 0)
+    if tokens < trace.block_size:
+        raise ValueError(f"a capacity of {tokens} tokens is less than one of the trace's blocks ({trace.block_size})")
+    return tokens
+
+
+def warmup_requests(trace: Trace, warmup: object) -> int:
+    """How many of the first requests are not counted, from a number of them or a fraction."""
+    if isinstance(warmup, numbers.Integral):
+        count = check_count("warmup", warmup, 0)
+    else:
+        count = int(check_real("warmup, as a fraction,", warmup, 0, 1) * len(trace))
+    if count >= len(trace):
+        raise ValueError(f"a warmup of {count:,} requests leaves none of the trace's {len(trace):,} to count")
+    return count
+
+
+def in_batches(count: int, progress: Progress | None) -> Iterator[int]:
+    """`range(count)`, telling `progress` after each batch how many it held."""
+    for start in range(0, count, _PROGRESS_STEP):
+        batch = range(start, min(start + _PROGRESS_STEP, count))
+        yield from batch
+        if progress:
+            progress(len(batch))
+
+
+def label_of(spec: object) -> str:
+    """A policy spec as the command line writes it: `slru`, or `slru:protected_fraction=0.2`."""
+    if isinstance(spec, Mapping):
+        options = (f"{option}={value}" for option, value in spec.items() if option != "name")
+        return ":".join((str(spec.get("name")), *options))
+    return spec.lower() if isinstance(spec, str) else type(spec).__name__

@@ -1,0 +1,204 @@
+import gzip
+import io
+import json
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from radixlib.cli import main
+from radixlib.replay import curve, plot, simulate
+from tests.replay.samples import MOONCAKE, lines, read
+
+COMMON_FIELDS = {"eviction", "capacity", "requests", "input_tokens", "hit_tokens", "hit_rate"}
+
+
+@pytest.fixture
+def trace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("trace.jsonl").write_text(lines(MOONCAKE))
+    return "trace.jsonl"
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*arguments):
+        status = main(arguments)
+        out, err = capsys.readouterr()
+        assert (status, err) == (0, "")
+        return json.loads(out) if "--json" in arguments else out
+
+    return run
+
+
+def test_curve_as_json_has_a_row_for_each_combination(run, trace):
+    output = run("curve", trace, "--capacity", "1024,1M", "--eviction", "lru,optimal", "--json")
+    assert [(row["eviction"], row["capacity"], row["hit_tokens"]) for row in output["results"]] == [
+        ("lru", 1024, 1536),
+        ("lru", 1_000_000, 2560),
+        ("optimal", 1024, 1536),
+        ("optimal", 1_000_000, 2560),
+    ]
+    assert set(output["results"][0]) == COMMON_FIELDS
+    assert output["unlimited_hit_rate"] == 2560 / 4912
+
+
+def test_curve_as_a_table_says_what_it_measures(run, trace):
+    text = run("curve", trace, "--capacity", "1024,unlimited", "--eviction", "lru", "--target-hit-rate", "50%")
+    rows = [line.split() for line in text.splitlines()]
+    assert ["1,024", "31.27%"] in rows
+    assert ["unlimited", "52.12%"] in rows
+    assert ["50%", "lru", "2,048", "52.12%"] in rows
+    assert "one pooled cache" in text
+    assert "over all prompt tokens" in text
+
+
+def test_simulate_as_json_has_a_row_for_each_combination(run, trace):
+    output = run("simulate", trace, "--workers", "1,2", "--policy", "Round-Robin,cache_aware", "--json")
+    assert [(row["workers"], row["policy"], row["hit_tokens"]) for row in output["results"]] == [
+        (1, "round_robin", 2560),
+        (1, "cache_aware", 2560),
+        (2, "round_robin", 1536),
+        (2, "cache_aware", 2560),
+    ]
+    assert set(output["results"][0]) > COMMON_FIELDS | {"ttft_mean", "ttft_p50", "ttft_p99"}
+
+
+def test_simulate_prints_its_speeds_and_a_column_for_what_varies(run, trace):
+    text = run("simulate", trace, "--prefill-rate", "2k", "--decode-rate", "25", "--decode-workers", "0,2")
+    assert "prefill 2,000 tokens/s" in text
+    assert "decode 25 tokens/s" in text
+    assert [line.split()[1] for line in text.splitlines() if line.startswith("least_delay")] == ["8", "8+2"]
+
+
+def test_no_decoding_is_still_valid_json(run, trace):
+    assert run("simulate", trace, "--decode-rate", "inf", "--json")["hardware"]["decode_rate"] is None
+
+
+@pytest.mark.parametrize("command", ["simulate", "curve"])
+def test_without_a_trace_a_workload_is_generated_and_said_to_be(run, command):
+    assert "generated rag workload" in run(command, "--workload", "rag", "--requests", "50")
+    assert run(command, "--requests", "50", "--json")["trace"]["format"] == "generated"
+
+
+@pytest.mark.parametrize(
+    ("size", "tokens"),
+    [("2k", 2000), ("1.5M", 1_500_000), ("3m", 3_000_000), ("1e6", 10**6), ("80GB", 610_351), ("80 GiB", 655_360)],
+)
+def test_sizes(run, trace, size, tokens):
+    output = run("curve", trace, "--capacity", size, "--kv-bytes-per-token", "128KiB", "--json")
+    assert output["results"][0]["capacity"] == tokens
+
+
+@pytest.mark.parametrize(("warmup", "counted"), [("1", 3), ("50%", 2), ("0.75", 1), ("1.8s", 2)])
+def test_warm_up(run, trace, warmup, counted):
+    assert run("simulate", trace, "--warmup", warmup, "--json")["results"][0]["requests"] == counted
+
+
+def test_a_policys_options_follow_its_name(run, trace):
+    output = run("simulate", trace, "--policy", "cache_aware:cache_threshold=0.99", "--workers", "4", "--json")
+    assert (output["results"][0]["policy"], output["results"][0]["hit_tokens"]) == (
+        "cache_aware:cache_threshold=0.99",
+        0,
+    )
+
+
+def test_a_config_file(run, trace):
+    Path("router.toml").write_text('policy = "kv_cost"\n[[workers]]\nurl = "http://a"\ncapacity = 50_000\n')
+    (row,) = run("simulate", trace, "--config", "router.toml", "--json")["results"]
+    assert (row["policy"], row["workers"], row["capacity"]) == ("kv_cost", 1, 50_000)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("", "required"),
+        ("curve absent.jsonl", "absent.jsonl: No such file"),
+        ("curve broken.jsonl", "broken.jsonl, line 5: the JSON is cut short"),
+        ("curve trace.jsonl --capacity 80GB", "--kv-bytes-per-token is needed"),
+        ("curve trace.jsonl --capacity 80G", "could be tokens or bytes"),
+        ("curve trace.jsonl --capacity lots", "'lots' is not a size"),
+        ("curve trace.jsonl --capacity 3,000,000", "without thousands separators"),
+        ("curve trace.jsonl --capacity 0", "less than one of the trace's blocks"),
+        ("curve trace.jsonl --capacity ,", "the list is empty"),
+        ("curve trace.jsonl --eviction lru,fifi", "did you mean 'fifo'"),
+        ("curve trace.jsonl --eviction slru:0.2", "name:option=value"),
+        ("curve trace.jsonl --target-hit-rate 30", "write 0% to 100%"),
+        ("curve trace.jsonl --target-hit-rate 90%", "an unlimited one hits 52.12%"),
+        ("curve trace.jsonl --plot chart.gif", ".png or .svg"),
+        ("curve trace.jsonl --plot nowhere/chart.png", "does not exist"),
+        ("curve trace.jsonl --workload rag", "cannot go with a trace"),
+        ("curve trace.jsonl --requests 0", "at least 1"),
+        ("curve --block-size 16", "none was given"),
+        ("simulate trace.jsonl --policy round_robin,cache_awre", "did you mean 'cache_aware'"),
+        ("simulate trace.jsonl --eviction optimal", "only `curve`"),
+        ("simulate trace.jsonl --capacity unlimited", "cannot be unlimited"),
+        ("simulate trace.jsonl --workers 0", "workers must be at least 1"),
+        ("simulate trace.jsonl --workers 2.5", "not a whole number"),
+        ("simulate trace.jsonl --prefill-rate 0", "prefill_rate must be"),
+        ("simulate trace.jsonl --speedup nan", "not a positive number"),
+        ("simulate trace.jsonl --warmup soon", "--warmup: 'soon'"),
+        ("simulate trace.jsonl --warmup 1h", "leaves none"),
+        ("simulate trace.jsonl --config absent.toml", "absent.toml"),
+        ("simulate trace.jsonl --wrokers 3", "--wrokers"),
+        ("simulate two\nlines", r"two\nlines: No such file"),
+    ],
+)
+def test_bad_input_gets_one_line_and_status_2(capsys, trace, arguments, cause):
+    Path("broken.jsonl").write_text(lines(MOONCAKE) + '{"timestamp": 5')
+    assert main(arguments.split(" ") if arguments else []) == 2
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+    assert cause in err
+
+
+def test_progress_is_shown_on_a_terminal(monkeypatch, trace):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setattr(sys, "stderr", Terminal())
+    assert main(["simulate", trace]) == 0
+    assert "0%|" in sys.stderr.getvalue()
+
+
+def test_python_m_reads_gzip_from_standard_input():
+    done = subprocess.run(
+        [sys.executable, "-m", "radixlib", "curve", "-", "--capacity", "1M", "--eviction", "lru", "--json"],
+        input=gzip.compress(lines(MOONCAKE).encode()),
+        capture_output=True,
+        cwd=Path(__file__).parents[2],
+        check=True,
+    )
+    assert (json.loads(done.stdout)["results"][0]["hit_tokens"], done.stderr) == (2560, b"")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "labels"),
+    [
+        (["curve", "--eviction", "lru,optimal"], {"lru", "optimal", "unlimited: 52.1%"}),
+        (["simulate", "--policy", "random,kv_cost", "--workers", "1,2"], {"random", "kv_cost", "workers 2", "52.1"}),
+    ],
+)
+def test_a_plot_shows_the_results_and_a_files_name_stays_text(run, trace, arguments, labels):
+    pytest.importorskip("matplotlib")
+    name = str(Path(trace).rename("$x^$ & y.jsonl"))
+    run(*arguments, name, "--plot", "chart.svg")
+    assert {name, *labels} <= set(ElementTree.parse("chart.svg").getroot().itertext())
+
+
+def test_plots_from_python(tmp_path):
+    pytest.importorskip("matplotlib")
+    trace = read(MOONCAKE)
+    plot(curve(trace, [1024]), tmp_path / "chart.PNG")
+    assert (tmp_path / "chart.PNG").read_bytes().startswith(b"\x89PNG")
+    with pytest.raises(TypeError, match="must all come from"):
+        plot([*curve(trace), simulate(trace)], tmp_path / "mixed.png")
+
+
+def test_a_plot_without_the_extra_says_how_to_install_it(capsys, monkeypatch, trace):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert main(["curve", trace, "--plot", "chart.png"]) == 2
+    assert "pip install '.[plot]'" in capsys.readouterr().err

@@ -1,0 +1,205 @@
+import math
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from radixlib import ConfigError, RoutingPolicy
+from radixlib.replay import Hardware, curve, generate_trace, read_trace, simulate
+from tests.replay.samples import read, row
+
+NO_DECODE = Hardware(prefill_rate=100, decode_rate=math.inf)
+SIMPLE = Hardware(prefill_rate=100, decode_rate=10, batch_slowdown=0.5, prefill_chunk=10, transfer_rate=50)
+
+
+def prompts(*requests):
+    """Each request is (seconds, first block's id, tokens, answer's length), in blocks of 10 tokens."""
+    rows = [row(time, size, list(range(first, first + size // 10)), out) for time, first, size, out in requests]
+    return read(rows, block_size=10, time_unit="s")
+
+
+def serve(trace, hardware=SIMPLE, **options):
+    return simulate(trace, hardware=hardware, **{"workers": 1, "policy": "round_robin"} | options)
+
+
+class Spy(RoutingPolicy):
+    """Takes the first worker, and notes what the router knew."""
+
+    def __init__(self):
+        self.seen = []
+
+    def clone(self):
+        return self
+
+    def select(self, workers, request):
+        worker = workers[0]
+        self.seen.append((request.num_tokens, request.matched(worker), worker.load, worker.pending_tokens))
+        return worker
+
+
+@pytest.fixture(scope="module")
+def chat():
+    return generate_trace(requests=1500)
+
+
+def test_prefills_queue_and_a_queued_request_hits_what_the_one_before_computed():
+    result = serve(prompts((0, 0, 100, 1), (0.5, 0, 155, 1), (10, 0, 100, 1)), NO_DECODE)
+    waits = [1, 0.5 + 0.55, 0.01]  # a full hit still computes one token
+    assert (result.hit_tokens, result.input_tokens, result.requests) == (200, 355, 3)
+    assert (result.ttft_mean, result.ttft_p50) == pytest.approx((sum(waits) / 3, 1))
+    assert result.prefill_load == pytest.approx(1.56 / 10)
+
+
+def test_a_lone_answer_decodes_at_the_decode_rate():
+    result = serve(prompts((0, 0, 100, 21)))
+    assert (result.ttft_mean, result.tpot_mean, result.output_tokens_per_second) == pytest.approx((1, 0.1, 21 / 3))
+
+
+def test_decoding_and_prefill_slow_each_other_and_a_batch_slows_its_steps():
+    # The second prefill takes 10 steps of 0.2 s. The first answer then has 10 steps left, of 0.15 s in a batch of two,
+    # and the second answer its last 10 alone.
+    result = serve(prompts((0, 0, 100, 21), (0, 50, 100, 21)))
+    assert result.ttft_mean == pytest.approx((1 + 3) / 2)
+    assert result.tpot_mean == pytest.approx(((4.5 - 1) + (5.5 - 3)) / 40)
+    assert result.requests_per_second == pytest.approx(2 / 5.5)
+
+
+def test_decoding_holds_memory_until_the_answer_ends():
+    result = serve(prompts((0, 0, 100, 51), (0, 50, 100, 1)), capacity=250)
+    assert result.ttft_mean == pytest.approx((1 + (1 + 5 + 1)) / 2)
+
+
+def test_split_pools_pay_for_the_transfer_and_do_not_slow_each_other():
+    result = serve(prompts((0, 0, 100, 6), (0, 50, 100, 6)), decode_workers=1)
+    assert (result.workers, result.decode_workers) == (1, 1)
+    assert (result.ttft_mean, result.tpot_mean) == pytest.approx(((1 + 2 + 2 + 2) / 2, 0.1))
+
+
+def test_a_transfer_waits_for_memory_on_the_decode_worker():
+    result = serve(prompts((0, 0, 100, 51), (0, 50, 100, 1)), decode_workers=1, capacity=250)
+    assert result.ttft_mean == pytest.approx((3 + (3 + 5 + 2)) / 2)
+
+
+def test_a_request_too_long_for_a_worker_is_rejected_and_counted():
+    result = serve(prompts((0, 0, 500, 1), (1, 0, 100, 1)), capacity=200)
+    assert (result.requests, result.rejected, result.input_tokens, result.ttft_mean) == (2, 1, 600, 1)
+    with pytest.raises(ValueError, match="no request fits in a worker's capacity of 50 tokens"):
+        serve(prompts((0, 0, 500, 1)), capacity=50)
+
+
+def test_speedup_and_warm_up():
+    trace = prompts((0, 0, 100, 1), (2, 50, 100, 1))
+    assert serve(trace, warmup=1).ttft_mean == pytest.approx(1)
+    assert serve(trace, warmup=1, speedup=4).ttft_mean == pytest.approx(1.5)
+
+
+def test_imbalance_is_the_busiest_workers_prefill_work_over_the_mean():
+    assert serve(prompts((0, 0, 300, 1), (1, 50, 100, 1)), workers=2).imbalance == pytest.approx(1.5)
+
+
+def test_the_router_sees_true_lengths_matches_and_loads():
+    rows = [row(0, 1100, [1, 2, 3], 601), row(500, 1100, [1, 2, 3], 1), row(60_000, 700, [1, 4], 1)]
+    spy = Spy()
+    serve(read(rows), Hardware(), policy=spy)
+    assert spy.seen == [(1100, 0, 0, 0), (1100, 1024, 1, 0), (700, 512, 0, 0)]
+
+
+def test_one_worker_without_decoding_hits_like_the_curve(chat):
+    (point,) = curve(chat, [64 * 3000])
+    assert serve(chat, NO_DECODE, capacity=64 * 3001).hit_tokens == point.hit_tokens
+
+
+def test_waits_agree_with_queueing_theory():
+    """Poisson arrivals at load 0.5 and a fixed service time of 1 s wait 0.5 s on average (Pollaczek-Khinchine)."""
+    generator, time, requests = random.Random(0), 0, []
+    for number in range(4000):
+        time += generator.expovariate(0.5)
+        requests.append((time, 10 * number, 100, 1))
+    assert serve(prompts(*requests), NO_DECODE).ttft_mean == pytest.approx(1.5, abs=0.06)
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(
+        st.tuples(st.integers(0, 5), st.sampled_from([0, 100]), st.integers(0, 100), st.integers(0, 40)),
+        min_size=1,
+        max_size=20,
+    ),
+    st.integers(1, 3),
+    st.integers(0, 2),
+    st.sampled_from([SIMPLE, NO_DECODE]),
+)
+def test_every_request_that_fits_is_served_however_tight_the_memory(requests, workers, decode_workers, hardware):
+    result = serve(prompts(*requests), hardware, workers=workers, decode_workers=decode_workers, capacity=150)
+    assert (result.requests, result.rejected) == (len(requests), 0)
+    assert result.ttft_p50 > 0
+    assert result.tpot_mean == 0 or result.tpot_mean > 0.0999
+
+
+def test_the_seed_decides_all_that_is_random(chat):
+    first, again, other = (simulate(chat[:300], policy="random", seed=seed) for seed in (1, 1, 2))
+    assert first == again != other
+
+
+def test_cache_aware_routing_wins_on_the_generated_chats(chat):
+    blind, aware, default = (simulate(chat, policy=policy) for policy in ("round_robin", "cache_aware", None))
+    assert default.policy == "least_delay"
+    assert min(aware.hit_rate, default.hit_rate) > 1.5 * blind.hit_rate
+    assert default.ttft_mean < blind.ttft_mean / 2
+
+
+def test_cache_aware_doubles_the_hit_rate_on_the_conversation_trace(traces):
+    trace = read_trace(traces / "mooncake" / "conversation_trace.jsonl")
+    blind, aware = (simulate(trace, policy=policy, capacity=3_000_000) for policy in ("round_robin", "cache_aware"))
+    assert aware.hit_rate >= 2 * blind.hit_rate
+
+
+def test_a_config_gives_the_policies_and_the_fleet_and_arguments_override_it(chat):
+    trace = chat[:200]
+    workers = [
+        {"url": "http://a", "role": "prefill", "capacity": 100_000, "model": "m"},
+        {"url": "http://b", "role": "prefill", "capacity": 300_000, "model": "m"},
+        {"url": "http://c", "role": "decode", "model": "m"},
+    ]
+    config = {"policy": "random", "prefill_policy": "cache_aware", "workers": workers}
+
+    def fleet(**options):
+        result = simulate(trace, config=config, **options)
+        return result.policy, result.workers, result.decode_workers, result.capacity
+
+    assert fleet() == ("cache_aware", 2, 1, 200_000)
+    assert fleet(policy="round_robin", capacity=500_000) == ("round_robin", 2, 1, 500_000)
+    assert fleet(workers=3) == ("random", 3, 0, 1_000_000)
+    assert simulate(trace, config={"policy": "kv_cost"}) == simulate(trace, policy="kv_cost")
+
+
+def test_a_config_with_several_models_is_refused(chat):
+    workers = [{"url": "http://a", "model": "x"}, {"url": "http://b", "model": "y"}]
+    with pytest.raises(ConfigError, match="one model"):
+        simulate(chat, config={"workers": workers})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error"),
+    [
+        ({"workers": 0}, ValueError),
+        ({"workers": 10**9}, ValueError),
+        ({"workers": "8"}, TypeError),
+        ({"decode_workers": -1}, ValueError),
+        ({"capacity": 1e6}, TypeError),
+        ({"speedup": 0}, ValueError),
+        ({"speedup": math.nan}, ValueError),
+        ({"seed": -1}, ValueError),
+        ({"hardware": {}}, TypeError),
+    ],
+)
+def test_wrong_arguments_are_named(chat, arguments, error):
+    with pytest.raises(error, match=f"^{next(iter(arguments))} must"):
+        simulate(chat, **arguments)
+
+
+@pytest.mark.parametrize("name", ["prefill_rate", "decode_rate", "batch_slowdown", "prefill_chunk", "transfer_rate"])
+def test_a_negative_speed_is_refused(name):
+    with pytest.raises(ValueError, match=f"^{name} must"):
+        Hardware(**{name: -1})
