@@ -1,7 +1,10 @@
+import os
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+import radixlib
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -15,3 +18,9 @@ def traces():
     if not TRACES.is_dir():
         pytest.skip(f"the public traces are not at {TRACES}")
     return TRACES
+
+
+@pytest.fixture
+def child_environment():
+    """An environment in which a child process imports the radixlib that is under test."""
+    return {**os.environ, "PYTHONPATH": str(Path(radixlib.__file__).parents[1])}
