@@ -19,7 +19,13 @@ from benchmarks.workloads import TRACES
 from radixlib.replay import Hardware, Trace, read_trace, simulate
 from radixlib.replay.units import format_count, parse_count, parse_policy
 
-HARDWARE = Hardware(prefill_rate=10_000, decode_rate=math.inf)
+# The workers are a prefill pool before a decode worker that takes no time. As regular workers they would be charged
+# for decoding that never happens, which would handicap `kv_cost`.
+PREFILL_ONLY = {
+    "hardware": Hardware(prefill_rate=10_000, decode_rate=math.inf, transfer_rate=math.inf),
+    "decode_workers": 1,
+    "config": {"decode_policy": "round_robin"},
+}
 OURS = "least_delay"
 MEAN_GOAL = 0.86  # seconds
 RATIO_GOALS = {"cache_aware": 0.87, "load_balanced_cache_aware": 0.78, "kv_cost": 0.95}
@@ -52,7 +58,7 @@ def load_trace(name: str) -> Trace:
 @cache
 def round_robin_load(trace: str, workers: int, capacity: int) -> float:
     """At the trace's own pace. Round robin's hits do not depend on the pace, so its load is proportional to it."""
-    fleet = {"workers": workers, "capacity": capacity, "hardware": HARDWARE}
+    fleet = {"workers": workers, "capacity": capacity, **PREFILL_ONLY}
     return simulate(load_trace(trace), policy="round_robin", **fleet).prefill_load
 
 
@@ -67,9 +73,9 @@ def score(setting: Setting, policy: str, seeds: int) -> Score:
             policy=parse_policy(policy),
             workers=setting.workers,
             capacity=setting.capacity,
-            hardware=HARDWARE,
             speedup=speedup_of(setting),
             seed=seed,
+            **PREFILL_ONLY,
         )
         for seed in range(seeds)
     )

@@ -78,13 +78,14 @@ def _run_simulate(options: argparse.Namespace) -> None:
     }
     runs = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
     trace = _load_trace(options)
-    common = {"config": options.config, "hardware": hardware, "warmup": _warmup(options, trace), "seed": options.seed}
+    common = {"config": options.config, "hardware": hardware, "seed": options.seed}
+    warmup = _warmup(options, trace)
     # A mistake in the last run must not cost the time of all the others, so each is first tried on one request.
     shortest = int((trace.input_lengths + trace.output_lengths).argmin())
     for run in runs:
-        simulate(trace[shortest : shortest + 1], **run, **common | {"warmup": 0})
+        simulate(trace[shortest : shortest + 1], **run, **common)
     with _progress_bar(len(runs) * len(trace)) as progress:
-        results = [simulate(trace, **run, **common, progress=progress) for run in runs]
+        results = [simulate(trace, **run, **common, warmup=warmup, progress=progress) for run in runs]
 
     if options.json:
         print(report.as_json(trace, list(map(asdict, results)), hardware=report.hardware_fields(hardware)))

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from radixlib.replay.hardware import Hardware
@@ -46,7 +47,9 @@ def printable(text: str) -> str:
 
 
 def title_of(trace: Trace) -> str:
-    return f"generated {trace.name} workload" if trace.format == "generated" else printable(trace.name)
+    if trace.format == "generated":
+        return f"generated {trace.name} workload"
+    return printable(PurePath(trace.name).name or trace.name)
 
 
 def as_json(trace: Trace, rows: Sequence[dict[str, Any]], **more: Any) -> str:
@@ -133,7 +136,7 @@ def simulation_text(trace: Trace, results: Sequence[SimulationResult], hardware:
             "cache hit rate   prompt tokens found in a worker's cache, over all prompt tokens (higher is better)",
             "TTFT             time to first token: how long a user waits for the answer to start (lower is better)",
             "prefill load     share of the fleet's time that computing uncached prompt tokens needs",
-            "busiest worker   its share of that work, against an even share",
+            "busiest worker   how much of that work the busiest worker did, against the average (1.00x is even)",
             *_remarks(results, varied=bool(settings)),
         ]
     )
@@ -143,7 +146,7 @@ def _about_trace(trace: Trace, counted: int) -> list[str]:
     if trace.format == "generated":
         source = f"none given, so this is a {title_of(trace)}"
     else:
-        source = f"{title_of(trace)} ({trace.format})"
+        source = f"{printable(trace.name)} ({trace.format})"
     span = f" over {format_duration(trace.times[-1])}" if trace.timed else ", without timestamps, so one a second"
     lines = [
         f"Trace    {source}",
@@ -183,8 +186,8 @@ def _remarks(results: Sequence[SimulationResult], *, varied: bool) -> list[str]:
     worst = max(results, key=lambda result: result.ttft_mean)
     if not varied and (ratio := worst.ttft_mean / best.ttft_mean) >= 1.05:
         remarks.append(
-            f"On average, answers start {ratio:.1f} times as soon under {printable(best.policy)} "
-            f"as under {printable(worst.policy)}."
+            f"On average, users wait {ratio:.1f} times as long under {printable(worst.policy)} "
+            f"as under {printable(best.policy)}."
         )
     if any(result.prefill_load >= _OVERLOADED for result in results):
         remarks.append("At a prefill load of 100% or more, queues keep growing, so TTFT depends on the trace's length.")

@@ -64,13 +64,15 @@ def simulate(
         seed=check_count("seed", seed, 0, 2**63 - 1),
         clock=timeline.clock,
     )
+    # More room than all requests together could take changes nothing, and could pass the limit on slots.
+    most_blocks = len(trace._ids) + int((trace.output_lengths // trace.block_size + 1).sum())
     engines = {
         url: Engine(
             timeline,
             log,
             hardware,
             number=number,
-            blocks=check_capacity(trace, tokens) // trace.block_size,
+            blocks=min(check_capacity(trace, tokens) // trace.block_size, most_blocks),
             block_size=trace.block_size,
             eviction=eviction,
         )

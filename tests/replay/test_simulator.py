@@ -88,6 +88,11 @@ def test_a_request_too_long_for_a_worker_is_rejected_and_counted():
         serve(prompts((0, 0, 500, 1)), capacity=50)
 
 
+def test_a_huge_capacity_holds_everything_at_once():
+    trace = prompts((0, 0, 109, 502), (0, 50, 109, 502))
+    assert serve(trace, capacity=10**12).ttft_mean == serve(trace, capacity=10_000).ttft_mean < 5
+
+
 def test_speedup_and_warm_up():
     trace = prompts((0, 0, 100, 1), (2, 50, 100, 1))
     assert serve(trace, warmup=1).ttft_mean == pytest.approx(1)
