@@ -1,0 +1,223 @@
+import json
+import random
+import threading
+from pathlib import Path
+
+import pytest
+
+from radixlib import EventIndex, RadixError
+from radixlib.events import BlockStored
+from radixlib.integrations._feed import Address
+from radixlib.integrations._sequence import Sequence
+from radixlib.integrations.kv_events import encode_batch
+from radixlib.integrations.subscriber import EventSubscriber
+
+PROMPT = list(range(5000))
+
+
+def block(depth):
+    return [BlockStored([depth], depth - 1 if depth else None, [depth], 1)]
+
+
+def root(token):
+    return [BlockStored([10_000 + token], None, [token], 1)]
+
+
+@pytest.fixture
+def index():
+    return EventIndex()
+
+
+@pytest.fixture
+def follow(index):
+    """Subscribes worker "a" to a publisher, and gives a function that reads its counts."""
+    made = []
+
+    def start(engine, *, replay=True, **options):
+        made.append(EventSubscriber(index, **options))
+        made[-1].subscribe("a", engine.endpoint, replay_endpoint=engine.replay_endpoint if replay else None)
+        engine.await_subscriber()
+        return lambda *names: tuple(made[-1].stats()["a"][name] for name in names)
+
+    yield start
+    for subscriber in made:
+        subscriber.close()
+
+
+@pytest.mark.parametrize("topic_in_replay", [True, False])
+def test_a_gap_is_filled_in_both_framings(publisher, follow, index, topic_in_replay):
+    engine = publisher(topic_in_replay=topic_in_replay)
+    counts = follow(engine)
+    for depth in range(6):
+        engine.publish(block(depth), lose=depth in (2, 3))
+    engine.serve_until(lambda: index.match(PROMPT) == {"a": 6})
+    assert counts("batches", "gaps", "losses", "restarts") == (6, 1, 0, 0)
+    assert index.stats()["repeats"] == 0
+
+
+@pytest.mark.parametrize("path", sorted(Path(__file__).parent.glob("samples/*/frames.json")), ids=lambda p: p.parent.name)
+def test_the_engines_own_replay_frames_are_read(publisher, follow, path):
+    replies = [[bytes.fromhex(frame) for frame in reply] for reply in json.loads(path.read_text())["replay_replies"]]
+    engine = publisher()
+    counts = follow(engine)
+    assert engine.replay.poll(10_000)
+    client, *request = engine.replay.recv_multipart()
+    assert request == [b"", bytes(8)]
+    for reply in replies:
+        engine.replay.send_multipart([client, *reply])
+    engine.serve_until(lambda: counts("next_sequence") == (int.from_bytes(replies[-2][-2]) + 1,))
+    assert counts("replayed", "errors") == (2, 0)
+
+
+def test_a_late_subscriber_catches_up_on_more_than_the_engines_socket_sends_at_once(publisher, follow, index):
+    engine = publisher()
+    engine.replay.sndhwm = 100
+    for depth in range(3000):
+        engine.publish(block(depth))
+    counts = follow(engine, replay_timeout=0.2)
+    engine.serve_until(lambda: index.match(PROMPT) == {"a": 3000})
+    assert counts("gaps", "losses") == (0, 0)
+
+
+def test_gaps_are_tracked_for_each_rank(context, publisher, index):
+    ranks = [publisher("inproc://kv"), publisher("inproc://kv_dp1")]
+    with EventSubscriber(index, context=context) as subscriber:
+        subscriber.subscribe("a", "inproc://kv", topic="kv", ranks=2)
+        for engine, numbers in zip(ranks, [(1, 2, 4), (1, 2, 3)], strict=True):
+            engine.await_subscriber()
+            for number in range(max(numbers) + 1):
+                engine.publish(root(number), lose=number not in numbers)
+        engine.serve_until(lambda: [one["batches"] for one in subscriber.stats().values()] == [3, 3])
+        assert {worker: one["gaps"] for worker, one in subscriber.stats().items()} == {"a@0": 1, "a@1": 0}
+        assert (index.match([1]), index.match([4])) == ({"a@1": 1}, {"a@0": 1})
+        subscriber.unsubscribe("a")
+        assert subscriber.stats() == {}
+    assert Address("tcp://a:5557", "tcp://a:6000", "", False).at_rank(2) == Address("tcp://a:5559", "tcp://a:6002", "", False)
+
+
+@pytest.mark.parametrize("cause", ["no replay", "overrun", "no answer"])
+def test_a_gap_that_cannot_be_filled_clears_the_worker_and_says_so(publisher, follow, index, caplog, cause):
+    engine = publisher(keep=1 if cause == "overrun" else 100)
+    engine.answers = cause != "no answer"
+    counts = follow(engine, replay=cause != "no replay", replay_timeout=0.05 if cause == "no answer" else 5)
+    for token in range(3):
+        engine.publish(root(token), lose=token == 1)
+        engine.serve_until(lambda: counts("batches") != (0,))
+    engine.serve_until(lambda: index.match([2]) == {"a": 1})
+    assert (index.match([0]), counts("losses", "restarts")) == ({}, (1, 0))
+    assert "a: forgetting what it holds, since batches 1 to 1 are lost" in caplog.text
+
+
+@pytest.mark.parametrize("replay", [True, False])
+def test_a_restart_is_noticed_by_its_numbers(publisher, follow, index, caplog, replay):
+    engine = publisher()
+    counts = follow(engine, replay=replay)
+    engine.publish(block(0))
+    engine.serve_until(lambda: index.match([0]))
+    engine.restart()
+    engine.publish(root(7))
+    engine.serve_until(lambda: index.match([7]))
+    assert (index.match([0]), counts("restarts", "losses")) == ({}, (1, 0))
+    assert "restarted" in caplog.text
+
+
+@pytest.mark.parametrize("unseen", [0, 2, 5])
+def test_a_restart_is_noticed_though_nothing_of_the_new_run_arrives(publisher, follow, index, unseen):
+    engine = publisher()
+    counts = follow(engine, idle_check=0.02)
+    engine.publish(root(7))
+    engine.publish(root(8))
+    engine.serve_until(lambda: index.match([8]))
+    engine.restart()
+    for depth in range(unseen):
+        engine.publish(block(depth), lose=True)
+    engine.serve_until(lambda: counts("restarts", "next_sequence") == (1, unseen))
+    assert (index.match([7]), index.match(PROMPT).get("a", 0)) == ({}, unseen)
+
+
+def test_a_lost_last_batch_is_found_in_the_silence(publisher, follow, index):
+    engine = publisher()
+    counts = follow(engine, idle_check=0.02)
+    for depth in range(3):
+        engine.publish(block(depth), lose=depth > 0)
+        engine.serve_until(lambda: index.match(PROMPT) == {"a": engine.next})
+    assert counts("batches", "losses", "restarts") == (3, 0, 0)
+
+
+def test_a_bad_message_does_not_stop_the_thread(publisher, follow, index, caplog):
+    engine = publisher()
+    counts = follow(engine, replay=False)
+    engine.publish(root(1))
+    engine.publish(b"\xc1")
+    engine.live.send(b"one frame")
+    engine.publish(root(2))
+    engine.serve_until(lambda: index.match([2]))
+    assert (index.match([1]), counts("errors")) == ({}, (2,))
+    assert "batch 1 cannot be read" in caplog.text
+
+
+def test_an_engine_may_connect_to_us_and_subscribing_again_starts_afresh(context, publisher, index):
+    with EventSubscriber(index, context=context) as subscriber:
+        subscriber.subscribe("a", "inproc://ours", bind=True)
+        engine = publisher("inproc://ours", connect=True)
+        engine.await_subscriber()
+        engine.publish(root(1))
+        engine.serve_until(lambda: index.match([1]))
+        subscriber.subscribe("a", "inproc://ours", bind=True)
+        engine.publish(root(2))
+        engine.serve_until(lambda: index.match([2]))
+        assert index.match([1]) == {}
+
+
+def test_bad_arguments_and_a_clean_stop(index):
+    threads = threading.active_count()
+    with pytest.raises(TypeError, match="target"):
+        EventSubscriber(None)
+    with EventSubscriber(index) as subscriber:
+        with pytest.raises(ValueError, match="endpoint 'nonsense'"):
+            subscriber.subscribe("a", "inproc://kv", replay_endpoint="nonsense")
+        with pytest.raises(ValueError, match="with ranks"):
+            subscriber.subscribe("a", "ipc://kv", ranks=2)
+        with pytest.raises(TypeError, match="endpoint must be a str"):
+            subscriber.subscribe("a", 5557)
+        assert subscriber.stats() == {}
+    subscriber.close()
+    assert threading.active_count() == threads
+    with pytest.raises(RadixError, match="closed"):
+        subscriber.subscribe("a", "inproc://kv")
+
+
+@pytest.mark.parametrize("keep", [3, 10_000])
+def test_any_order_of_losses_restarts_and_late_answers_ends_in_the_truth(keep):
+    """Without sockets, so that every interleaving can be tried. Batch n of a run stores the root token run * 1000 + n."""
+    for seed in range(150):
+        rng, index = random.Random(seed), EventIndex()
+        sequence = Sequence("a", index.apply, can_replay=True)
+        run, sent, live, asked, answers = 0, [], [], None, []
+        for step in range(600):
+            roll = rng.random() if step < 150 else rng.uniform(0.3, 1)
+            if roll < 0.01:
+                run, sent = run + 1, []
+                live.clear()
+                answers[:] = [None] if answers else []  # a replay that was under way times out
+            elif roll < 0.3:
+                sent.append((len(sent), encode_batch(root(run * 1000 + len(sent)))))
+                live += sent[-1:] if rng.random() < 0.8 else []
+            elif roll < 0.55 and live:
+                sequence.on_live(*live.pop(0))
+            elif roll < 0.6:
+                sequence.ask()
+            elif sequence.replay is not None and sequence.replay is not asked:
+                asked = sequence.replay
+                answers = [batch for batch in sent[-keep:] if batch[0] >= asked.start] + ["end"]
+            elif sequence.replay is not None:
+                answer = answers.pop(0)
+                if isinstance(answer, tuple):
+                    sequence.on_replayed(*answer)
+                else:
+                    sequence.on_replay_end(complete=answer == "end")
+        held = {token for old in range(run + 1) for token in range(old * 1000, old * 1000 + 80) if index.match([token])}
+        truth = [run * 1000 + number for number, _ in sent]
+        assert sequence.expected == len(sent), seed
+        assert set(truth[-keep:]) <= held, seed
+        assert held <= set(truth), seed
