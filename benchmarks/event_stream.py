@@ -35,7 +35,7 @@ class Store:
 
 
 def stores(blocks: int, total_blocks: int) -> list[Store]:
-    """Events of `blocks` new blocks each. The workers take turns, and each one's conversation grows to 12,800 tokens."""
+    """Events of `blocks` new blocks each. The workers take turns, and each conversation grows to 12,800 tokens."""
     rng = np.random.default_rng(blocks)
     tips: list[int | None] = [None] * WORKERS
     events = []

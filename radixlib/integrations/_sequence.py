@@ -17,7 +17,7 @@ MAX_REMEMBERED = 2**14
 
 @dataclass
 class Replay:
-    """A request for every batch from `start`. That is the last one applied, so that it shows a restart if it differs."""
+    """A request for every batch from `start`, the last one applied: if that differs, the engine has restarted."""
 
     start: int
     start_digest: int | None

@@ -1,5 +1,7 @@
 """The KV events of vLLM and SGLang, as they travel: msgpack batches. Needs the `events` extra."""
 
+import hashlib
+import marshal
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -72,7 +74,7 @@ def _add_namespace(fields: dict[str, Any], namespace: Namespace) -> None:
         case (str() | None as adapter, str() | None as salt) if encodable:
             pass
         case _:
-            adapter, salt = None, f"radixlib:{namespace!a}"
+            adapter, salt = None, hashlib.sha256(marshal.dumps(namespace, 2)).hexdigest()
             if encodable:
                 fields["radixlib_namespace"] = namespace
     keys = [[adapter] if adapter is not None else None] * len(fields["block_hashes"])

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, Self
+from typing import Any, Self
 
 from radixlib._core.arguments import brief, check_flag, check_int, check_number
 from radixlib.errors import RadixError
@@ -15,12 +15,10 @@ from radixlib.integrations._extras import needs_extra
 from radixlib.integrations._feed import Address, Feed
 from radixlib.integrations._sequence import Sequence
 from radixlib.routing.event_index import EventIndex
+from radixlib.routing.router import Router
 
 with needs_extra("events"):
     import zmq
-
-if TYPE_CHECKING:
-    from radixlib import Router
 
 __all__ = ["EventSubscriber"]
 
@@ -38,16 +36,15 @@ class EventSubscriber:
 
     def __init__(
         self,
-        target: "Router | EventIndex",
+        target: Router | EventIndex,
         *,
         replay_timeout: float = 5.0,
         idle_check: float = 5.0,
         context: "zmq.Context[zmq.Socket[bytes]] | None" = None,
     ) -> None:
-        apply = target.apply if isinstance(target, EventIndex) else getattr(target, "apply_events", None)
-        if apply is None:
+        if not isinstance(target, Router | EventIndex):
             raise TypeError(f"target must be a Router or an EventIndex, not {brief(target)}")
-        self._apply: Callable[[str, list[KVEvent]], None] = apply
+        self._apply = target.apply if isinstance(target, EventIndex) else target.apply_events
         self._replay_timeout = check_number(replay_timeout, "replay_timeout", 0.001, 86400)
         self._idle_check = check_number(idle_check, "idle_check", 0.001, 86400)
         self._owns_context = context is None
@@ -149,7 +146,7 @@ class EventSubscriber:
 
     def _run(self) -> None:
         ready: dict[object, int] = {}
-        waker = self._wake_reader.fileno()
+        waker: Any = self._wake_reader.fileno()  # pyzmq polls file descriptors too, though its stubs do not say so
         try:
             while True:
                 with self._lock:

@@ -208,7 +208,10 @@ def test_a_namespace_that_msgpack_cannot_carry_stays_apart():
     assert len({event.namespace for event in batch.events} - {None}) == len(spaces)
 
 
-@pytest.mark.parametrize("module, missing, extra", [("kv_events", "msgspec", "events"), ("subscriber", "zmq", "events"), ("ray_serve", "ray", "ray")])
+@pytest.mark.parametrize(
+    "module, missing, extra",
+    [("kv_events", "msgspec", "events"), ("subscriber", "zmq", "events"), ("ray_serve", "ray", "ray")],
+)
 def test_a_missing_extra_says_how_to_install_it(module, missing, extra):
     code = f"import sys; sys.modules['{missing}'] = None; import radixlib.integrations.{module}"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=SAMPLES.parents[2])

@@ -55,7 +55,9 @@ def test_a_gap_is_filled_in_both_framings(publisher, follow, index, topic_in_rep
     assert index.stats()["repeats"] == 0
 
 
-@pytest.mark.parametrize("path", sorted(Path(__file__).parent.glob("samples/*/frames.json")), ids=lambda p: p.parent.name)
+@pytest.mark.parametrize(
+    "path", sorted(Path(__file__).parent.glob("samples/*/frames.json")), ids=lambda p: p.parent.name
+)
 def test_the_engines_own_replay_frames_are_read(publisher, follow, path):
     replies = [[bytes.fromhex(frame) for frame in reply] for reply in json.loads(path.read_text())["replay_replies"]]
     engine = publisher()
@@ -92,7 +94,9 @@ def test_gaps_are_tracked_for_each_rank(context, publisher, index):
         assert (index.match([1]), index.match([4])) == ({"a@1": 1}, {"a@0": 1})
         subscriber.unsubscribe("a")
         assert subscriber.stats() == {}
-    assert Address("tcp://a:5557", "tcp://a:6000", "", False).at_rank(2) == Address("tcp://a:5559", "tcp://a:6002", "", False)
+    assert Address("tcp://a:5557", "tcp://a:6000", "", False).at_rank(2) == Address(
+        "tcp://a:5559", "tcp://a:6002", "", False
+    )
 
 
 @pytest.mark.parametrize("cause", ["no replay", "overrun", "no answer"])
@@ -189,7 +193,7 @@ def test_bad_arguments_and_a_clean_stop(index):
 
 @pytest.mark.parametrize("keep", [3, 10_000])
 def test_any_order_of_losses_restarts_and_late_answers_ends_in_the_truth(keep):
-    """Without sockets, so that every interleaving can be tried. Batch n of a run stores the root token run * 1000 + n."""
+    """With no sockets, so that any interleaving can be tried. Batch n of a run stores the token run * 1000 + n."""
     for seed in range(150):
         rng, index = random.Random(seed), EventIndex()
         sequence = Sequence("a", index.apply, can_replay=True)

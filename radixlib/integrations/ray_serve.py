@@ -1,0 +1,149 @@
+"""Any routing policy as a Ray Serve request router. Needs the `ray` extra."""
+
+import asyncio
+import weakref
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from radixlib import NoWorkerError, Route, Router
+from radixlib._core.arguments import check_int
+from radixlib.gateway import prompt_of
+from radixlib.integrations._extras import needs_extra
+
+with needs_extra("ray"):
+    from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
+
+__all__ = ["RadixRequestRouter"]
+
+
+@dataclass
+class _Attempts:
+    """A request that no replica has accepted yet."""
+
+    prompt: str | list[int]
+    future: "asyncio.Future[Any] | None" = None
+    route: Route | None = None
+    refused: set[str] = field(default_factory=set)
+
+    def take_back(self) -> None:
+        if self.route is not None:
+            self.refused.add(self.route.worker.url)
+            self.route.cancel()
+            self.route = None
+
+
+class RadixRequestRouter(RequestRouter):  # type: ignore[misc]
+    """Give it to `RequestRouterConfig` as `request_router_class`; `request_router_kwargs` go to `initialize_state`.
+
+    Each process that holds a handle has its own `router`, whose workers are the replicas, named by their unique ids.
+    """
+
+    def initialize_state(self, *, policy: Any = None, capacity: int | None = None, seed: int | None = None) -> None:
+        """`policy` is a policy spec, and `capacity` each replica's KV cache in tokens."""
+        self.router = Router(policy, seed=seed)
+        self._capacity = None if capacity is None else check_int(capacity, "capacity", 1)
+        self._replica_of: dict[str, RunningReplica] = {}
+        self._attempts: dict[str, _Attempts] = {}
+
+    def prompt_of(self, pending_request: PendingRequest) -> str | list[int]:
+        """The prompt in the call's first argument that has one: text, token ids, a request body or its pydantic model.
+
+        Override it for other arguments. A request with no prompt is routed by load.
+        """
+        for argument in (*pending_request.args, *pending_request.kwargs.values()):
+            with suppress(TypeError, ValueError):  # to refuse a bad request is the replica's business
+                if hasattr(argument, "model_dump"):
+                    argument = argument.model_dump(mode="json", exclude_none=True)
+                if prompt := prompt_of(argument if isinstance(argument, Mapping) else {"prompt": argument}):
+                    return prompt
+        return ""
+
+    async def choose_replicas(
+        self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
+    ) -> list[list[RunningReplica]]:
+        """The policy's choice, charged at once so that a burst spreads. Serve asks again if that replica is full."""
+        if pending_request is None:
+            return [candidate_replicas]
+        pending_request.routing_context.should_backoff = True
+        try:
+            route = self._route(pending_request)
+        except NoWorkerError:
+            return []
+        except (
+            Exception
+        ) as error:  # of a user's policy or `prompt_of`. Serve would log it and leave the caller waiting.
+            if not pending_request.future.done():
+                pending_request.future.set_exception(error)
+            return [candidate_replicas]
+        pending_request.routing_context.should_backoff = False
+        return [[self._replica_of[route.worker.url]]]
+
+    def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any) -> None:
+        """A replica has accepted the request, so its route now lasts as long as its result."""
+        attempts = self._attempts.pop(pending_request.metadata.internal_request_id, None)
+        if attempts is None or (route := attempts.route) is None:
+            return
+        if result is None:  # the caller only asked for a choice, and Serve will not hear of the request again
+            route.release()
+        else:
+            result.add_done_callback(lambda _: route.release())
+
+    def on_request_completed(self, replica_id: ReplicaID, internal_request_id: str) -> None:
+        """Ends the route of a request that Serve sent without waiting for the replica to accept it."""
+        attempts = self._attempts.get(internal_request_id)
+        if attempts is not None and attempts.route is not None and attempts.route.worker.url == replica_id.unique_id:
+            attempts.route.release()
+
+    def update_replicas(self, replicas: list[RunningReplica]) -> None:
+        """Replicas have come or gone."""
+        super().update_replicas(replicas)
+        self._follow_replicas()
+
+    def on_replica_actor_died(self, replica_id: ReplicaID) -> None:
+        """A replica has died, and the controller has not said so yet."""
+        super().on_replica_actor_died(replica_id)
+        self._follow_replicas()
+
+    def _follow_replicas(self) -> None:
+        replicas = {replica_id.unique_id: replica for replica_id, replica in self.curr_replicas.items()}
+        for name in self._replica_of.keys() - replicas.keys():
+            self.router.remove_worker(name)
+        for name in sorted(replicas.keys() - self._replica_of.keys()):
+            self.router.add_worker(name, capacity=self._capacity)
+        self._replica_of = replicas
+
+    def _route(self, request: PendingRequest) -> Route:
+        attempts = self._attempts_of(request)
+        attempts.take_back()
+        if attempts.refused:  # spare it a probe of each other replica that is known to be full
+            available = {replica.replica_id.unique_id for replica in self.select_available_replicas()}
+            attempts.refused |= self._replica_of.keys() - available
+        try:
+            route = attempts.route = self.router.route(
+                attempts.prompt,
+                namespace=request.metadata.multiplexed_model_id or None,
+                routing_key=request.metadata.session_id or None,
+                exclude=attempts.refused,
+            )
+        except NoWorkerError:
+            attempts.refused.clear()
+            raise
+        return route
+
+    def _attempts_of(self, request: PendingRequest) -> _Attempts:
+        name = request.metadata.internal_request_id
+        if name not in self._attempts:
+            self._attempts[name] = _Attempts(self.prompt_of(request))
+            # Serve can drop a request without calling any hook. A route that is dropped releases itself.
+            weakref.finalize(request, self._attempts.pop, name, None)
+        attempts = self._attempts[name]
+        if attempts.future is not request.future:  # each retry has a new one
+            attempts.future = request.future
+            request.future.add_done_callback(lambda future: self._forget(name) if future.cancelled() else None)
+        return attempts
+
+    def _forget(self, name: str) -> None:
+        if (attempts := self._attempts.pop(name, None)) is not None:
+            attempts.take_back()

@@ -1,0 +1,144 @@
+"""A real local Ray Serve deployment. `make test-ray` runs this file, which `make test` does not collect."""
+
+import asyncio
+import contextlib
+import os
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+PATIENCE = 60
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
+
+
+@pytest.fixture(scope="module")
+def serve():
+    """Ray's defaults use the machine's outside address and probe cloud metadata addresses. These settings do not."""
+    with tempfile.TemporaryDirectory() as home, pytest.MonkeyPatch.context() as patch:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        patch.setenv("HOME", home)
+        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        patch.setenv("RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S", "5")  # on a busy machine, slow is not full
+        patch.setenv("PYTHONPATH", os.pathsep.join(filter(None, sys.path)))
+        patch.delenv("RAY_ADDRESS", raising=False)
+        patch.setenv("RAY_TMPDIR", home)  # nor does it find and join a cluster that is running already
+        import ray
+        from ray import serve
+
+        ray.init(num_cpus=4, include_dashboard=False, _node_ip_address="127.0.0.1")
+        try:
+            serve.start(proxy_location="Disabled")
+            yield serve
+            serve.shutdown()
+        finally:
+            ray.shutdown()
+
+
+@pytest.fixture(scope="module")
+def handle(serve):
+    from ray.serve.config import RequestRouterConfig
+
+    config = RequestRouterConfig(
+        request_router_class="radixlib.integrations.ray_serve.RadixRequestRouter",
+        request_router_kwargs={"policy": {"name": "least_delay"}, "capacity": 1_000_000, "seed": 0},
+    )
+
+    @serve.deployment(num_replicas=3, max_ongoing_requests=4, request_router_config=config, health_check_period_s=1)
+    class Model:
+        async def __call__(self, body, seconds=0):
+            await asyncio.sleep(seconds)
+            if body == "raise":
+                raise ValueError("from the model")
+            return serve.get_replica_context().replica_id.unique_id
+
+        async def stream(self, body):
+            for _ in range(2):
+                yield serve.get_replica_context().replica_id.unique_id
+                await asyncio.sleep(1)
+
+        def crash(self, body):
+            os._exit(1)
+
+    handle = serve.run(Model.bind(), route_prefix=None)
+    handle.remote("").result()
+    until(lambda: len(router_of(handle).workers) == 3)
+    return handle
+
+
+@pytest.fixture(autouse=True)
+def loads_return_to_zero(handle):
+    yield
+    until(lambda: load(handle) == 0)
+
+
+def router_of(handle):
+    return handle._router._asyncio_router.request_router.router
+
+
+def load(handle):
+    return sum(worker.load for worker in router_of(handle).workers)
+
+
+def until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def chat(topic, turns):
+    return {"messages": [{"role": "user", "content": f"{topic}, turn {turn}. " * 500} for turn in range(turns)]}
+
+
+def together(handle, bodies, seconds):
+    return [response.result(timeout_s=PATIENCE) for response in [handle.remote(body, seconds) for body in bodies]]
+
+
+def test_new_conversations_spread_and_later_turns_stay(handle):
+    homes = together(handle, [chat(topic, 1) for topic in range(9)], 1)
+    assert sorted(Counter(homes).values()) == [3, 3, 3]
+    for turns in (2, 3):
+        for topic in reversed(range(9)):
+            assert handle.remote(chat(topic, turns)).result() == homes[topic]
+
+
+def test_full_replicas_pass_requests_on_and_make_the_rest_wait(handle):
+    assert len(set(together(handle, [chat("popular", 4)] * 30, 0.3))) == 3
+
+
+def test_a_route_lasts_as_long_as_its_stream(handle):
+    stream = handle.options(method_name="stream", stream=True).remote(chat("streamed", 1))
+    replica = next(stream)
+    assert router_of(handle).worker(replica).load == 1
+    assert list(stream) == [replica]
+
+
+def test_errors_and_cancellations_release_their_routes(handle):
+    with pytest.raises(Exception, match="from the model"):
+        handle.remote("raise").result()
+    assert handle.remote({"messages": 5}).result()
+    responses = [handle.remote(chat(topic, 1), 600) for topic in range(20)]  # 12 run, and 8 wait
+    until(lambda: load(handle) >= 12)
+    for response in responses:
+        response.cancel()
+
+
+def test_a_lost_replica_is_replaced_and_the_others_keep_their_conversations(handle):
+    topics = [f"lasting {number}" for number in range(6)]
+    homes = dict(zip(topics, together(handle, [chat(topic, 1) for topic in topics], 1), strict=True))
+    lost = homes[topics[0]]
+    until(lambda: load(handle) == 0)
+    with contextlib.suppress(Exception):
+        handle.crash.remote(chat(topics[0], 1)).result(timeout_s=10)
+    until(lambda: lost not in {worker.url for worker in router_of(handle).workers})
+    for topic, home in homes.items():
+        replica = handle.remote(chat(topic, 2)).result(timeout_s=PATIENCE)
+        assert replica == home if home != lost else replica != lost
+    until(lambda: len({worker.url for worker in router_of(handle).workers} - {lost}) == 3)
+    assert len(set(together(handle, [chat(f"new {number}", 1) for number in range(6)], 1)) - {lost}) == 3
