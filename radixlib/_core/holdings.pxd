@@ -38,8 +38,9 @@ cdef struct Holder:
 cdef struct HeldNode:
     HoldingId first
     int32_t holder_count
-    int64_t forked_at  # the stamp at which `forks` was last brought up to date
+    HoldingId resume   # where a reader that samples the holders left off; 0 for the first
     float forks        # how many recent prompts branched off at this node's end
+    int64_t forked_at  # the stamp at which `forks` was last brought up to date
     bint is_text
 
 

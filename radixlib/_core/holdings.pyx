@@ -101,6 +101,8 @@ cdef inline void leave_node(Holdings table, HoldingId holding) noexcept:
         table.at(record.node).first = record.next
     if record.next:
         table.records[record.next].previous = record.previous
+    if table.at(record.node).resume == holding:
+        table.at(record.node).resume = record.next
     table.at(record.node).holder_count -= 1
 
 

@@ -167,7 +167,7 @@ cdef NodeId split(Placements index, NodeId node, int32_t head) except -1:
     cdef NodeId parent = index.tree.split(node, head)
     cdef int32_t depth = index.tree.at(parent).depth
     cdef HoldingId holding, following = holdings.at(node).first, upper
-    holdings.at(parent)[0] = HeldNode(0, 0, 0, 0, holdings.at(node).is_text)
+    holdings.at(parent)[0] = HeldNode(0, 0, 0, 0, 0, holdings.at(node).is_text)
     while following:
         holding, following = following, holdings.records[following].next
         if holdings.records[holding].depth <= depth:

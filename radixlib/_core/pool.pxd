@@ -41,7 +41,7 @@ cdef class Selector:
     cdef int64_t max_size    # of that index; -1 leaves it to the workers' capacities
     cdef bint runs_python
 
-    # A worker joins, before the pool lists it. After a failure it may be offered again, or another in its slot.
+    # A worker joins, before the pool lists it.
     cdef int add(self, Pool pool, Worker worker) except -1
     cdef int remove(self, Pool pool, Worker worker) except -1
     # The worker's load, reports or candidacy changed.

@@ -4,7 +4,7 @@ cimport cython
 from libc.math cimport INFINITY
 from libc.stdint cimport INT32_MAX, int32_t, int64_t
 
-from radixlib._core.holdings cimport Holding, HoldingId, grow_zeroed
+from radixlib._core.holdings cimport HeldNode, Holding, HoldingId, grow_zeroed
 from radixlib._core.kernels cimport least_owed
 from radixlib._core.memory cimport deallocate
 from radixlib._core.placements cimport Placements
@@ -23,6 +23,8 @@ cdef double DECODE_BYSTANDERS = 0.25
 cdef double SMOOTHING = 1.0 / 64
 # A prefix is worth a free copy on another worker once each holder could expect this many new conversations from it.
 cdef double FORKS_FOR_A_COPY = 16
+# Of a prefix with more holders than this, each request weighs only so many, in turn.
+cdef int32_t MAX_WEIGHED = 32
 # Delays saturate here, so that a vector scan can hold them in 32 bits.
 cdef double MAX_DELAY = 1 << 29
 cdef double MAX_RATE = 1e9
@@ -203,6 +205,7 @@ cdef void consider_holders(LeastDelay selector, Pool pool, Request request) noex
     cdef NodeId node = index.reached.node
     cdef double shortest_queue = queue_of(selector, selector.idlest), cost, own_cost
     cdef HoldingId holding
+    cdef HeldNode* held
     cdef Holding* record
     cdef int32_t depth
     while node != ROOT:
@@ -210,13 +213,15 @@ cdef void consider_holders(LeastDelay selector, Pool pool, Request request) noex
         cost = cost_of(selector, request, request.to_tokens(index.length_at(depth)))
         if shortest_queue + cost >= selector.best_delay:
             return
-        holding = index.holdings.at(node).first
-        while holding:
-            record = &index.holdings.records[holding]
+        held = index.holdings.at(node)
+        holding = held.resume
+        for _ in range(min(held.holder_count, MAX_WEIGHED)):
+            record = &index.holdings.records[holding or held.first]
             if index.trusts(record):
                 own_cost = cost
                 if record.depth < depth:
                     own_cost = cost_of(selector, request, request.to_tokens(index.length_at(record.depth)))
                 consider(selector, pool, record.holder, own_cost)
             holding = record.next
+        held.resume = holding
         node = index.tree.at(node).parent
