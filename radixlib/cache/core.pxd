@@ -3,6 +3,7 @@ from libc.stdint cimport int64_t
 
 from radixlib._core.keys cimport Ids
 from radixlib._core.tree cimport NodeId
+from radixlib.cache.event_log cimport EventLog
 from radixlib.cache.host cimport Host
 from radixlib.cache.recurrent cimport States
 from radixlib.cache.store cimport Store
@@ -23,7 +24,7 @@ cdef class Core:
     cdef Window window
     cdef States states
     cdef Host host
-    cdef object event_log
+    cdef EventLog event_log
     cdef bint sharing
     cdef Py_ssize_t page_size
     cdef Ids tokens

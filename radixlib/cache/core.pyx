@@ -36,7 +36,9 @@ cdef class Core:
             capacity = check_int(host.capacity, "the host's capacity", self.page_size, self.page_size * 2**31)
             self.host = Host(capacity // self.page_size, COPY_THRESHOLDS[host.write_policy])
             self.store.add_layer(self.host)
-        check_flag(events, "events")
+        if check_flag(events, "events"):
+            self.event_log = EventLog()
+            self.store.add_layer(self.event_log)
 
     cdef int enter(self) except -1:
         return self.store.mutex.acquire()

@@ -167,4 +167,4 @@ cdef list hand_out_transfers(Core core):
 
 
 cdef list hand_out_events(Core core):
-    return []
+    return core.event_log.take() if core.event_log is not None else []

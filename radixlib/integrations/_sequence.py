@@ -20,7 +20,7 @@ class Replay:
     """A request for every batch from `start`, the last one applied: if that differs, the engine has restarted."""
 
     start: int
-    start_digest: int | None
+    start_was_applied: bool
     for_gap: bool
     answered: bool = False
     advanced: bool = False
@@ -49,14 +49,14 @@ class Sequence:
     def ask(self) -> None:
         """Start a replay, unless one is running. In a silence, only that finds a restart or a lost last batch."""
         if self._can_replay and self.replay is None:
-            start, digest = (self.expected - 1, self._digests[-1]) if self._digests else (self.expected, None)
-            self.replay = Replay(start, digest, for_gap=bool(self._waiting) and self._waiting[0][0] > self.expected)
+            for_gap = bool(self._waiting) and self._waiting[0][0] > self.expected
+            self.replay = Replay(self.expected - bool(self._digests), bool(self._digests), for_gap)
 
     def on_replayed(self, number: int, payload: bytes) -> None:
         replay = self.replay
         assert replay is not None
         is_first, replay.answered = not replay.answered, True
-        if number == replay.start and replay.start_digest not in (None, hash(payload)):
+        if self._digest_of(number) not in (None, hash(payload)):
             self._start_over()
         elif number > self.expected and not is_first:  # the engine's socket drops what it cannot send at once
             self.on_replay_end(complete=False)
@@ -69,7 +69,7 @@ class Sequence:
     def on_replay_end(self, *, complete: bool) -> None:
         replay, self.replay = self.replay, None
         assert replay is not None
-        if complete and not replay.answered and replay.start_digest is not None and not replay.for_gap:
+        if complete and not replay.answered and replay.start_was_applied and not replay.for_gap:
             self._start_over()  # it has not reached a number that it sent before
         elif replay.for_gap and not replay.advanced:
             self._skip_to(self._waiting[0][0])
@@ -86,12 +86,10 @@ class Sequence:
         """`counted` says that a gap before the first waiting batch is not news."""
         while self._waiting:
             number, payload = self._waiting[0]
-            behind = self.expected - number
-            is_remembered = 0 < behind <= len(self._digests)
-            if behind > 0 and not (is_remembered and self._digests[-behind] == hash(payload)):
+            if number < self.expected and (digest := self._digest_of(number)) != hash(payload):
                 if number <= self._last_live:
                     self._restart()
-                elif is_remembered:
+                elif digest is not None:
                     self._start_over()
                     return
                 else:  # a replay has overtaken it, or else the engine has restarted: the next replay tells which
@@ -108,6 +106,10 @@ class Sequence:
                 self._digests.popleft()
             self._waiting.popleft()
             self._last_live, counted = number, False
+
+    def _digest_of(self, number: int) -> int | None:
+        behind = self.expected - number
+        return self._digests[-behind] if 0 < behind <= len(self._digests) else None
 
     def _take(self, payload: bytes) -> None:
         try:

@@ -4,13 +4,11 @@ import math
 import socket
 import threading
 import time
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any, Self
 
 from radixlib._core.arguments import brief, check_flag, check_int, check_number
 from radixlib.errors import RadixError
-from radixlib.events import KVEvent
 from radixlib.integrations._extras import needs_extra
 from radixlib.integrations._feed import Address, Feed
 from radixlib.integrations._sequence import Sequence

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.integrations.manual import sample_that_needs
+
 PATIENCE = 60
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
@@ -49,7 +51,13 @@ def handle(serve):
         request_router_kwargs={"policy": {"name": "least_delay"}, "capacity": 1_000_000, "seed": 0},
     )
 
-    @serve.deployment(num_replicas=3, max_ongoing_requests=4, request_router_config=config, health_check_period_s=1)
+    @serve.deployment(
+        num_replicas=3,
+        max_ongoing_requests=4,
+        request_router_config=config,
+        health_check_period_s=1,
+        ray_actor_options={"num_cpus": 0},
+    )
     class Model:
         async def __call__(self, body, seconds=0):
             await asyncio.sleep(seconds)
@@ -142,3 +150,10 @@ def test_a_lost_replica_is_replaced_and_the_others_keep_their_conversations(hand
         assert replica == home if home != lost else replica != lost
     until(lambda: len({worker.url for worker in router_of(handle).workers} - {lost}) == 3)
     assert len(set(together(handle, [chat(f"new {number}", 1) for number in range(6)], 1)) - {lost}) == 3
+
+
+def test_the_sample_in_the_manual(serve):
+    names = {"__name__": "sample"}
+    exec(sample_that_needs("Ray").replace("serve.run(Model.bind(),", "serve.run(Model.bind(), name='sample',"), names)
+    assert names["answer"] == "Hello"
+    serve.delete("sample")

@@ -5,12 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from radixlib import EventIndex, RadixError
+from radixlib import EventIndex, RadixCache, RadixError, Router
 from radixlib.events import BlockStored
 from radixlib.integrations._feed import Address
 from radixlib.integrations._sequence import Sequence
 from radixlib.integrations.kv_events import encode_batch
 from radixlib.integrations.subscriber import EventSubscriber
+from tests.events.traffic import Traffic
+from tests.integrations.manual import sample_that_needs
 
 PROMPT = list(range(5000))
 
@@ -48,7 +50,9 @@ def follow(index):
 def test_a_gap_is_filled_in_both_framings(publisher, follow, index, topic_in_replay):
     engine = publisher(topic_in_replay=topic_in_replay)
     counts = follow(engine)
-    for depth in range(6):
+    engine.publish(block(0), lose=True)
+    engine.serve_until(lambda: index.match(PROMPT))  # the replay at the start is over
+    for depth in range(1, 6):
         engine.publish(block(depth), lose=depth in (2, 3))
     engine.serve_until(lambda: index.match(PROMPT) == {"a": 6})
     assert counts("batches", "gaps", "losses", "restarts") == (6, 1, 0, 0)
@@ -139,6 +143,14 @@ def test_a_restart_is_noticed_though_nothing_of_the_new_run_arrives(publisher, f
     assert (index.match([7]), index.match(PROMPT).get("a", 0)) == ({}, unseen)
 
 
+def test_a_restart_is_noticed_in_a_replay_that_was_asked_for_before_it(index):
+    sequence = Sequence("a", index.apply, can_replay=True)
+    sequence.ask()
+    sequence.on_live(0, encode_batch(root(7)))
+    sequence.on_replayed(0, encode_batch(root(8)))
+    assert (index.match([7]), sequence.counts["restarts"], sequence.replay.start) == ({}, 1, 0)
+
+
 def test_a_lost_last_batch_is_found_in_the_silence(publisher, follow, index):
     engine = publisher()
     counts = follow(engine, idle_check=0.02)
@@ -225,3 +237,49 @@ def test_any_order_of_losses_restarts_and_late_answers_ends_in_the_truth(keep):
         assert sequence.expected == len(sent), seed
         assert set(truth[-keep:]) <= held, seed
         assert held <= set(truth), seed
+
+
+@pytest.mark.parametrize("loss", [0, 0.3])
+def test_an_index_fed_over_a_socket_agrees_with_the_cache(publisher, follow, index, loss):
+    engine, traffic = publisher(), Traffic(RadixCache(2, events=True), seed=1)
+    counts = follow(engine, idle_check=0.01)
+    for _ in range(30):
+        for _ in range(15):
+            traffic.step()
+            engine.publish(traffic.cache.take_events(), lose=traffic.rng.random() < loss)
+        engine.serve_until(lambda: counts("next_sequence") == (engine.next,))
+        traffic.assert_known_to(lambda *query, **tier: index.match(*query, **tier).get("a", 0))
+    assert counts("batches", "losses", "restarts", "errors") == (450, 0, 0, 0)
+    assert counts("replayed")[0] >= 400 * loss
+
+
+def test_a_router_follows_the_events_and_outlives_a_worker_that_has_left(publisher, caplog):
+    router, engines = Router(seed=0), {"a": publisher(), "b": publisher()}
+    with EventSubscriber(router) as subscriber:
+
+        def announce(url, start):
+            engines[url].publish([BlockStored(range(start, start + 100), None, range(start, start + 1600), 16)])
+            engines[url].serve_until(lambda: subscriber.stats()[url]["batches"] == engines[url].next)
+
+        for start, (url, engine) in enumerate(engines.items()):
+            router.add_worker(url)
+            subscriber.subscribe(url, engine.endpoint)
+            engine.await_subscriber()
+            announce(url, 10_000 * start)
+        for url, start in [("b", 10_000), ("a", 0)]:
+            with router.route(range(start, start + 1700)) as route:
+                assert (route.worker.url, route.matched_tokens) == (url, 1600)
+        router.remove_worker("a")
+        announce("a", 20_000)
+        announce("b", 20_000)
+        assert router.explain(range(20_000, 21_700))[0].matched == 1600
+        assert "a: its events were not applied" in caplog.text
+
+
+def test_the_sample_in_the_manual(publisher):
+    engine, names = publisher(), {}
+    engine.publish(block(0))
+    code = sample_that_needs("an engine").replace("tcp://127.0.0.1:5557", engine.endpoint)
+    exec(code.replace("tcp://127.0.0.1:5558", engine.replay_endpoint), names)
+    with names["subscriber"]:
+        engine.serve_until(lambda: names["router"].explain(PROMPT)[0].matched == 1)

@@ -1,0 +1,6 @@
+from typing import final
+
+from radixlib.cache.store import Layer
+
+@final
+class EventLog(Layer): ...
