@@ -1,0 +1,305 @@
+"""A mock engine over a CacheManager, whose KV is the identity of the prefix that it was computed for.
+
+Every pool is a NumPy array. A slot with two owners, or one that is read after it was freed, shows as a wrong identity.
+"""
+
+import contextlib
+from dataclasses import dataclass, field
+
+import numpy as np
+import pytest
+
+from radixlib import CapacityError, LockError
+from tests.cache.kinds import POLICIES, related_tokens
+
+GARBAGE = -1
+
+
+def identities(namespace, tokens):
+    """For each position, a number that stands for the namespace and all the tokens up to there."""
+    found, identity = [], namespace or 0
+    for token in tokens:
+        identity = (identity * 1_000_003 + token + 7) % (2**61 - 1)
+        found.append(identity)
+    return found
+
+
+@dataclass(eq=False)
+class Request:
+    lease: object
+    namespace: int | None
+    session: str | None
+    tokens: list
+    computed: int
+    expected: list = field(default_factory=list)
+
+    def spell(self, tokens):
+        self.tokens, self.expected = tokens, identities(self.namespace, tokens)
+
+
+class Engine:
+    STEPS = ("acquire", "end_transfer") * 3 + ("advance",) * 6 + ("release",) * 2
+    STEPS += ("decode", "speculate", "load_back", "evict", "end_session", "take_transfers", "take_transfers")
+
+    def __init__(self, rng, kind, policy):
+        self.rng, self.kind = rng, kind
+        self.page_size = page_size = rng.choice([1, 2, 4])
+        self.first_slot, self.pages = rng.choice([0, 5]), rng.choice([12, 24, 60])
+        self.window, self.window_pages = rng.randint(1, 3 * page_size), rng.choice([10, 24, 60])
+        self.state_slots, host_pages = rng.choice([2, 5, 16]), rng.choice([4, 16, 80])
+        self.manager = kind.manager(
+            self.pages * page_size,
+            page_size,
+            POLICIES[policy],
+            self.window,
+            host_pages * page_size,
+            first_slot=self.first_slot,
+            window_capacity=self.window_pages * page_size,
+            state_capacity=self.state_slots,
+        )
+        self.kv = np.full((self.first_slot + self.pages, page_size), GARBAGE)
+        self.window_kv = np.full((self.first_slot + self.window_pages, page_size), GARBAGE)
+        self.states = np.full(self.first_slot + self.state_slots, GARBAGE)
+        self.host = np.full((host_pages, page_size), GARBAGE)
+        self.requests, self.transfers, self.abandoned, self.prompts, self.histories = [], [], [], [], {}
+
+    def run(self, steps):
+        try:
+            for _ in range(steps):
+                with contextlib.suppress(CapacityError):
+                    getattr(self, "reset" if self.rng.random() < 0.005 else self.rng.choice(self.STEPS))()
+                self.verify()
+            self.drain()
+        finally:
+            self.manager.reset()
+
+    def call(self, method, *args, **options):
+        return method(*args, **options)
+
+    def books(self):
+        manager, stats = self.manager, self.manager.cache.stats()
+        leases = [(each.lease.slots.tolist(), each.lease.length, each.lease.committed) for each in self.requests]
+        pools = manager.free_size, manager.available_size, manager.window_free_size, manager.state_free_count
+        return (leases, stats.requests, stats.hit_tokens), (pools, stats.total_size, stats.evicted_tokens)
+
+    def ask(self, method, *args, **options):
+        """A call that may be refused for lack of room, which must then change nothing."""
+        before = self.books()
+        try:
+            return self.call(method, *args, **options)
+        except CapacityError as error:
+            self.expect_unchanged(before, error)
+            raise
+
+    def expect_unchanged(self, before, error):
+        # Waiting for a write-back is the one refusal that starts an eviction.
+        kept = 1 if self.kind.host == "write_back" and "written back" in str(error) else 2
+        assert self.books()[:kept] == before[:kept]
+
+    def prompt(self):
+        return related_tokens(self.rng, self.prompts[-6:], self.page_size, 4), self.rng.choice([None, None, None, 1])
+
+    def acquire(self):
+        rng, (tokens, namespace) = self.rng, self.prompt()
+        session = rng.choice([None, None, None, "a", "b"])
+        if session in self.histories and rng.random() < 0.8:
+            tokens = related_tokens(rng, [self.histories[session]], self.page_size, 5)
+        if session is not None and any(request.session == session for request in self.requests):
+            with pytest.raises(LockError):
+                self.manager.acquire(tokens, session=session)
+            return
+        max_cached, allocate = rng.choice([None] * 5 + [rng.randint(0, 9)]), rng.choice([None, None, rng.randint(0, 6)])
+        headroom = rng.choice([0, 0, 0, 3 * self.page_size])
+        limit = max(0, min(len(tokens) - 1, len(tokens) if max_cached is None else max_cached))
+        shared = self.manager.cache.peek(tokens[:limit], namespace)
+        terms = {"max_cached": max_cached, "allocate": allocate, "headroom": headroom, "session": session}
+        lease = self.ask(self.manager.acquire, tokens, namespace, priority=rng.randint(0, 2), **terms)
+        request = Request(lease, namespace, session, [], lease.cached_len)
+        request.spell(tokens)
+        self.requests.append(request)
+        self.prompts.append(tokens)
+        self.expect_match(lease, shared, session)
+        assert lease.cached_len <= limit
+        assert lease.room == (len(tokens) if allocate is None else min(len(tokens), lease.cached_len + allocate))
+        assert self.manager.available_size >= headroom
+
+    def expect_match(self, lease, shared, session):
+        assert lease.cached_len == shared if session is None else lease.cached_len >= shared
+
+    def write(self, request, start, values):
+        lease = request.lease
+        slots, window = lease.slots, lease.window_slots
+        for position, value in enumerate(values, start):
+            page, offset = divmod(position, self.page_size)
+            self.kv[slots[page], offset] = value
+            if self.kind.window:
+                self.window_kv[window[page - len(slots)], offset] = value
+        if self.kind.recurrent and values:
+            self.states[lease.state] = values[-1]
+
+    def advance(self, request=None):
+        """Compute a chunk, and mostly commit it."""
+        if not self.requests:
+            return
+        rng = self.rng
+        request = request or rng.choice(self.requests)
+        lease, length = request.lease, len(request.tokens)
+        end = rng.choice([length, length - length % self.page_size, rng.randint(0, length)])
+        end = max(end, request.computed)
+        if end > lease.room:
+            self.grow(request, lease.reserve, end - lease.room)
+        self.write(request, request.computed, request.expected[request.computed : end])
+        request.computed = end
+        if rng.random() < 0.9:
+            count = end if rng.random() < 0.8 else rng.randint(lease.committed, end)
+            checkpoint = self.kind.recurrent and count == end and end % self.page_size == 0 and rng.random() < 0.7
+            self.commit(request, count, checkpoint)
+
+    def commit(self, request, count, checkpoint):
+        lease = request.lease
+        before, state = lease.slots, lease.state
+        changed = self.ask(lease.commit, count, checkpoint=checkpoint)
+        assert changed.tolist() == np.flatnonzero(before != lease.slots).tolist()
+        assert lease.committed == count
+        if lease.state != state:
+            assert checkpoint and lease.source_state == state
+            self.states[lease.state] = GARBAGE
+        if self.kind.sharing and (checkpoint or not self.kind.recurrent):
+            whole = count - count % self.page_size
+            assert self.manager.cache.peek(request.tokens[:whole], request.namespace) == whole
+
+    def grow(self, request, method, argument):
+        before = request.lease.slots.tolist()
+        added = self.ask(method, argument)
+        assert request.lease.slots.tolist() == before + added.tolist()
+
+    def decode(self):
+        if self.requests:
+            request = self.rng.choice(self.requests)
+            tokens = [self.rng.randint(0, 1) for _ in range(self.rng.randint(0, 3))]
+            self.grow(request, request.lease.extend, tokens)
+            request.spell(request.tokens + tokens)
+            self.advance(request)
+
+    def speculate(self):
+        """Compute drafts in reserved room, then keep some. The state is left spoilt if the request ends there."""
+        ready = [request for request in self.requests if 0 < request.computed == len(request.tokens)]
+        if not ready:
+            return
+        request, drafts = self.rng.choice(ready), self.rng.randint(1, 5)
+        self.grow(request, request.lease.reserve, drafts)
+        self.write(request, request.computed, [GARBAGE] * drafts)
+        accepted = [self.rng.randint(0, 1) for _ in range(self.rng.randint(0, drafts))]
+        assert self.call(request.lease.extend, accepted).tolist() == []
+        end = self.rng.randint(request.lease.committed, request.computed + len(accepted))
+        self.call(request.lease.truncate, end)
+        request.spell((request.tokens + accepted)[:end])
+        start, request.computed = min(request.computed, end), end
+        if self.rng.random() < 0.3:
+            self.release(request)
+            return
+        self.write(request, start, request.expected[start:])
+        if self.kind.recurrent and end:
+            self.states[request.lease.state] = request.expected[-1]
+
+    def release(self, request=None):
+        if self.requests:
+            request = request or self.rng.choice(self.requests)
+            self.requests.remove(request)
+            self.prompts.append(request.tokens)
+            if request.session is not None:
+                self.histories[request.session] = request.tokens
+            self.call(request.lease.release)
+
+    def end_session(self, session=None):
+        session = session or self.rng.choice(["a", "b"])
+        self.call(self.manager.release_session, session)
+        for request in self.requests:
+            request.session = None if request.session == session else request.session
+
+    def evict(self):
+        self.call(self.manager.evict, self.rng.randint(0, 8 * self.page_size))
+
+    def load_back(self):
+        if self.prompts:
+            self.ask(self.manager.load_back, [*self.rng.choice(self.prompts[-12:]), 0])
+
+    def pools_of(self, transfer):
+        return (self.kv, self.host) if transfer.to_host else (self.host, self.kv)
+
+    def take_transfers(self):
+        for transfer in self.call(self.manager.take_transfers):
+            source, target = self.pools_of(transfer)
+            target[transfer.target] = GARBAGE
+            waiting = self.abandoned if self.rng.random() < 0.03 else self.transfers
+            waiting.append((transfer, source[transfer.source]))
+
+    def end_transfer(self):
+        if not self.transfers:
+            self.take_transfers()
+            return
+        transfer, at_start = self.transfers.pop(self.rng.randrange(len(self.transfers)))
+        source, target = self.pools_of(transfer)
+        assert (source[transfer.source] == at_start).all() and (target[transfer.target] == GARBAGE).all()
+        arrived = self.rng.random() < 0.8
+        if arrived:
+            target[transfer.target] = at_start
+        assert self.call(transfer.complete if arrived else transfer.fail).num_tokens == 0
+
+    def reset(self):
+        self.call(self.manager.reset)
+        for request in self.requests:
+            with pytest.raises(LockError):
+                request.lease.commit(0)
+            request.lease.release()
+        self.requests = []
+
+    def verify(self):
+        self.manager.check()
+        shared, own, own_window, own_states = set(), [], [], []
+        for request in self.requests:
+            lease = request.lease
+            self.verify_reads(request)
+            slots, window = lease.slots.tolist(), lease.window_slots.tolist()
+            assert len(slots) == -(-lease.room // self.page_size) and lease.length == len(request.tokens)
+            assert min(slots + window, default=self.first_slot) >= self.first_slot
+            first_own = lease.committed // self.page_size if self.kind.sharing else 0
+            shared.update(slots[:first_own])
+            own += slots[first_own:]
+            own_window += window[max(0, len(window) - len(slots) + first_own) :]
+            own_states += [lease.state] * self.kind.recurrent
+        for transfer, _ in self.transfers + self.abandoned:
+            own += [] if transfer.to_host else transfer.target.tolist()
+        for slots in [*own, *shared], own_window, own_states:
+            assert len(set(slots)) == len(slots)
+
+    def verify_reads(self, request):
+        lease, computed = request.lease, request.computed
+        assert self.kv[lease.slots].ravel()[:computed].tolist() == request.expected[:computed]
+        if self.kind.window:
+            start = (len(lease.slots) - len(lease.window_slots)) * self.page_size
+            assert start <= max(0, lease.committed - self.window), "the window of the next token is there"
+            assert start > lease.committed - self.window - 2 * self.page_size, "what slid out is given back"
+            held = self.window_kv[lease.window_slots].ravel()[: computed - start]
+            assert held.tolist() == request.expected[start:computed]
+        if self.kind.recurrent and computed:
+            starts_afresh = lease.source_state is not None and computed == lease.committed
+            assert self.states[lease.source_state if starts_afresh else lease.state] == request.expected[computed - 1]
+
+    def drain(self):
+        manager, cache = self.manager, self.manager.cache
+        while self.requests:
+            self.release()
+        self.end_session("a")
+        self.end_session("b")
+        self.take_transfers()
+        self.transfers, self.abandoned = self.transfers + self.abandoned, []
+        while self.transfers:
+            self.end_transfer()
+        manager.check()
+        assert manager.free_size + cache.total_size == manager.available_size == self.pages * self.page_size
+        if self.kind.window:
+            assert manager.window_free_size + cache.window_size == self.window_pages * self.page_size
+            assert manager.window_available_size == self.window_pages * self.page_size
+        if self.kind.recurrent:
+            assert manager.state_free_count + cache.state_count == manager.state_available_count == self.state_slots
