@@ -22,8 +22,9 @@ from benchmarks.workloads import CONVERSATION_TRACE
 WORKERS = 8
 CAPACITY = 16_384 * 64  # Dynamo's default: that many blocks, of that many tokens
 
-# What Dynamo's default timing model comes to: a full chunk of 8,192 tokens takes 175 ms, and a lone decode step 5.8 ms.
-DYNAMO_SPEEDS = ("--prefill-chunk", "8192", "--prefill-rate", "48k", "--decode-rate", "172", "--batch-slowdown", "0.1")
+# What Dynamo's default timing model comes to: a full chunk of 8,192 tokens takes 169 ms, and a decode step 6.4 ms
+# for one prompt of the mean length, and a tenth of that more for each further one.
+DYNAMO_SPEEDS = ("--prefill-chunk", "8192", "--prefill-rate", "48k", "--decode-rate", "157", "--batch-slowdown", "0.1")
 
 # Each side is a whole program, from the interpreter's start. Its last line of output is its peak memory.
 OURS = "import sys, radixlib.cli; assert radixlib.cli.main(sys.argv[1:]) == 0"

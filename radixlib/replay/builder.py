@@ -18,12 +18,22 @@ class TraceBuilder:
         self.output_lengths = array("q")
         self.id_counts = array("q")
         self._scopes = array("Q")
+        self._sessions = array("Q")
         self._ids = array("Q")
 
     def __len__(self) -> int:
         return len(self.times)
 
-    def add(self, time: float, input_length: int, output_length: int, ids: Iterable[int], scope: int = 0) -> None:
+    def add(
+        self,
+        time: float,
+        input_length: int,
+        output_length: int,
+        ids: Iterable[int],
+        *,
+        scope: int = 0,
+        session: int = 0,
+    ) -> None:
         """`ids` name the whole blocks and perhaps the partial one. Requests of different scopes share nothing."""
         before = len(self._ids)
         self._ids.extend(ids)
@@ -32,6 +42,7 @@ class TraceBuilder:
         self.input_lengths.append(input_length)
         self.output_lengths.append(output_length)
         self._scopes.append(scope)
+        self._sessions.append(session)
         if len(self._ids) + len(self.times) > limits.MAX_BLOCKS:
             raise ValueError(f"the trace has more than the limit of {limits.MAX_BLOCKS:,} blocks; replay it in parts")
 
@@ -54,6 +65,7 @@ class TraceBuilder:
             times=(times[order] - times.min()) / per_second,
             input_lengths=input_lengths[order],
             output_lengths=np.array(self.output_lengths)[order],
+            _sessions=np.array(self._sessions)[order],
             _ids=_number_by_first_use(gather(ids, offsets_of(counts), order)),
         )
 

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -38,23 +39,17 @@ class Timeline:
         self.now = time
 
 
+@dataclass(slots=True, eq=False)
 class Job:
-    """A request on its way through the fleet. The engine that holds it sets `lease`."""
+    """A request on its way through the fleet."""
 
-    __slots__ = ("decoder", "hit_tokens", "index", "input_length", "key", "lease", "output_length", "route")
-
-    lease: Lease
-
-    def __init__(
-        self, index: int, key: NDArray[np.int32], input_length: int, output_length: int, route: Route, decoder: "Engine"
-    ) -> None:
-        self.index = index
-        self.key = key
-        self.input_length = input_length
-        self.output_length = output_length
-        self.route = route
-        self.decoder = decoder
-        self.hit_tokens = 0
+    index: int
+    key: NDArray[np.int32]
+    input_length: int
+    output_length: int
+    route: Route
+    prefiller: "Engine"
+    decoder: "Engine"
 
 
 class Engine:
@@ -83,10 +78,11 @@ class Engine:
         self._block_size = block_size
         self._manager = CacheManager(capacity=blocks, page_size=1, eviction=eviction)
 
+        self._leases: dict[Job, Lease] = {}
         self._queue: deque[Job] = deque()
         self._prefilling: Job | None = None
         self._tokens_left = 0.0
-        self._incoming: deque[tuple[Job, Engine]] = deque()  # prefilled elsewhere, and waiting for memory here
+        self._incoming: deque[Job] = deque()  # prefilled elsewhere, and waiting for memory here
         self._batch: list[tuple[float, int, Job]] = []  # a heap, by the step at which each answer ends
         self._steps = 0.0
 
@@ -104,6 +100,11 @@ class Engine:
             self._catch_up()
             self._carry_on()
 
+    def shut_down(self) -> None:
+        """Releases what a simulation that was cut short still holds."""
+        while self._leases:
+            self._leases.popitem()[1].release()
+
     def _answer_blocks(self, job: Job) -> int:
         """Blocks beyond the prompt's own that the job needs here."""
         if job.decoder is not self or self._hardware.decode_rate == math.inf:
@@ -114,11 +115,12 @@ class Engine:
         """Takes all the memory that the job will need here, so that nothing is ever preempted."""
         answer_blocks = self._answer_blocks(job)
         try:
-            job.lease = self._manager.acquire(job.key, headroom=answer_blocks)
+            lease = self._leases[job] = self._manager.acquire(job.key, headroom=answer_blocks)
         except CapacityError:
+            self._log.waited_for_memory[job.index] = True
             return False
         if answer_blocks:
-            job.lease.reserve(answer_blocks)
+            lease.reserve(answer_blocks)
         return True
 
     def _catch_up(self) -> None:
@@ -129,18 +131,13 @@ class Engine:
 
     def _carry_on(self) -> None:
         """Starts whatever can start, and plans the next wake-up."""
-        while self._incoming:
-            job, source = self._incoming[0]
-            source_lease = job.lease
-            if not self._admit(job):
-                break
-            self._incoming.popleft()
-            delay = job.input_length / self._hardware.transfer_rate
-            self._timeline.after(delay, self._end_transfer, (job, source, source_lease))
+        while self._incoming and self._admit(self._incoming[0]):
+            job = self._incoming.popleft()
+            self._timeline.after(job.input_length / self._hardware.transfer_rate, self._end_transfer, job)
         if self._prefilling is None and self._queue and self._admit(self._queue[0]):
             job = self._prefilling = self._queue.popleft()
-            job.hit_tokens = job.lease.cached_len * self._block_size
-            self._tokens_left = max(job.input_length - job.hit_tokens, 1)
+            hit_tokens = self._log.hit_tokens[job.index] = self._leases[job].cached_len * self._block_size
+            self._tokens_left = max(job.input_length - hit_tokens, 1)
         self._plan_wake_up()
 
     def _plan_wake_up(self) -> None:
@@ -170,22 +167,20 @@ class Engine:
         self._carry_on()
 
     def _end_prefill(self, job: Job) -> None:
-        job.lease.commit(len(job.key) - 1)
-        job.route.first_token(cached_tokens=job.hit_tokens)
+        self._leases[job].commit(len(job.key) - 1)
+        job.route.first_token(cached_tokens=self._log.hit_tokens[job.index])
         self._log.workers[job.index] = self._number
-        self._log.hit_tokens[job.index] = job.hit_tokens
         if job.decoder is self:
             self._start_decode(job)
         else:
-            job.decoder._incoming.append((job, self))
+            job.decoder._incoming.append(job)
             job.decoder._catch_up()
             job.decoder._carry_on()
 
-    def _end_transfer(self, transfer: tuple[Job, "Engine", Lease]) -> None:
-        job, source, source_lease = transfer
-        source_lease.release()
-        source._catch_up()
-        source._carry_on()
+    def _end_transfer(self, job: Job) -> None:
+        job.prefiller._leases.pop(job).release()
+        job.prefiller._catch_up()
+        job.prefiller._carry_on()
         self._catch_up()
         self._start_decode(job)
         self._carry_on()
@@ -198,6 +193,6 @@ class Engine:
             self._finish(job)
 
     def _finish(self, job: Job) -> None:
-        job.lease.release()
+        self._leases.pop(job).release()
         job.route.release()
         self._log.ends[job.index] = self._timeline.now

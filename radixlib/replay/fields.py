@@ -12,6 +12,8 @@ from radixlib.replay.hashing import digest
 
 Row: TypeAlias = Mapping[str, Any]
 
+SESSION_FIELDS = ("session_id", "conversation_id", "prompt_cache_key", "user")
+
 _INTEGER = re.compile(r"[+-]?[0-9]{1,100}")
 _DECIMAL = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
@@ -71,6 +73,14 @@ def timestamp(name: str, value: object) -> tuple[float, str]:
     except ValueError:
         raise ValueError(f"{name!r} must be a number or an ISO 8601 date and time, not {show(value)}") from None
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp(), "a date"
+
+
+def session_of(row: Row, names: Iterable[str] = SESSION_FIELDS) -> int:
+    """A hash of the first of these fields that names something, or 0."""
+    for name in names:
+        if isinstance(value := row.get(name), str | int | float) and value != "":
+            return digest(str(value).removesuffix(".0"))
+    return 0
 
 
 def block_ids(value: object) -> "array[int]":

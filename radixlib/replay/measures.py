@@ -24,6 +24,8 @@ class SimulationResult:
     requests: int
     rejected: int
     """Requests too long for their worker's whole memory. They count as misses, and have no times."""
+    waited_for_memory: int
+    """Requests whose turn had come, but for which running requests left no room."""
     input_tokens: int
     hit_tokens: int
     hit_rate: float
@@ -52,6 +54,7 @@ class Log:
         self.arrivals = array("d", (trace.times / speedup).tobytes())
         self.workers = array("q", [-1]) * len(trace)
         self.hit_tokens = array("q", [0]) * len(trace)
+        self.waited_for_memory = bytearray(len(trace))
         self.first_tokens = array("d", [0]) * len(trace)
         self.ends = array("d", [0]) * len(trace)
 
@@ -83,6 +86,7 @@ class Log:
             speedup=self._speedup,
             requests=len(trace) - warmup,
             rejected=len(trace) - warmup - len(served),
+            waited_for_memory=self.waited_for_memory.count(True, warmup),
             input_tokens=input_tokens,
             hit_tokens=int(hits.sum()),
             hit_rate=int(hits.sum()) / max(input_tokens, 1),

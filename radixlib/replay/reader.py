@@ -75,6 +75,7 @@ class _Reader:
         self._format: _Format | None = None
         self._time_style: str | None = None
         self._sessions = 0
+        self._first_turns: dict[int, int] = {}
         # Where each request came from: whether its ids fit the block size is known only when all are read.
         self._lines = array("q")
         self._file_starts: list[int] = []
@@ -125,7 +126,16 @@ class _Reader:
         ids = fields.block_ids(required(row, "hash_ids"))
         input_length = whole_number("input_length", required(row, "input_length"))
         output_length = whole_number("output_length", required(row, "output_length"))
-        self._builder.add(self._time(row, ("timestamp",)), input_length, output_length, ids)
+        session = self._conversation(row) if self._format is _BAILIAN else fields.session_of(row)
+        self._builder.add(self._time(row, ("timestamp",)), input_length, output_length, ids, session=session)
+
+    def _conversation(self, row: Row) -> int:
+        """Bailian's rows name only the turn before, so a conversation goes by its first turn in the trace."""
+        turn = fields.session_of(row, ("chat_id",))
+        first_turn = self._first_turns.get(fields.session_of(row, ("parent_chat_id",)), turn)
+        if turn:
+            self._first_turns[turn] = first_turn
+        return first_turn
 
     def _add_session(self, session: Row, start: float, scope: int) -> None:
         requests = required(session, "requests")
@@ -139,8 +149,9 @@ class _Reader:
                 if row.get("type") == "subagent" or ("requests" in row and "hash_ids" not in row):
                     self._add_session(row, time, scope)
                 else:
-                    lengths = [whole_number(name, required(row, name)) for name in ("in", "out")]
-                    self._builder.add(time, lengths[0], lengths[1], fields.block_ids(required(row, "hash_ids")), scope)
+                    input_length, output_length = (whole_number(name, required(row, name)) for name in ("in", "out"))
+                    ids = fields.block_ids(required(row, "hash_ids"))
+                    self._builder.add(time, input_length, output_length, ids, scope=scope, session=self._sessions)
             except ValueError as error:
                 raise ValueError(f"request {number}: {error}") from error
 
@@ -151,7 +162,8 @@ class _Reader:
         self._block_size = self._block_size or _LOG.block_size
         length, ids, scope = request_logs.read_prompt(row, self._block_size)
         time = self._time(row, request_logs.TIME_FIELDS)
-        self._builder.add(time, length, request_logs.read_output_length(row), ids, scope)
+        output_length = request_logs.read_output_length(row)
+        self._builder.add(time, length, output_length, ids, scope=scope, session=fields.session_of(row))
 
     def _time(self, row: Row, names: Sequence[str]) -> float:
         name = first_present(row, names) or (names[0] if names[0] in row else None)

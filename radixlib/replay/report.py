@@ -16,6 +16,7 @@ from radixlib.replay.trace import Trace
 from radixlib.replay.units import format_bytes, format_count, format_duration
 
 _OVERLOADED = 1.0
+_SHORT_OF_MEMORY = 0.01
 
 
 class Setting(NamedTuple):
@@ -191,6 +192,8 @@ def _remarks(results: Sequence[SimulationResult], *, varied: bool) -> list[str]:
         )
     if any(result.prefill_load >= _OVERLOADED for result in results):
         remarks.append("At a prefill load of 100% or more, queues keep growing, so TTFT depends on the trace's length.")
+    if (waited := max(result.waited_for_memory / result.requests for result in results)) >= _SHORT_OF_MEMORY:
+        remarks.append(f"Up to {waited:.0%} of requests waited for memory, because running requests filled a worker.")
     if rejected := max(result.rejected for result in results):
         remarks.append(f"Up to {rejected:,} requests were too long for a worker's capacity, and were rejected.")
     return ["", *remarks] if remarks else []

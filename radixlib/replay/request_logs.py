@@ -74,7 +74,9 @@ def _prompt(row: Row) -> str | list[int]:
     for name in _TOKEN_FIELDS:
         if isinstance(row.get(name), list):
             return token_ids(name, row[name])
-    name = first_present(row, PROMPT_FIELDS) or "prompt"
+    # In a responses request, `prompt` and `text` are objects of options.
+    present = [name for name in PROMPT_FIELDS if row.get(name) is not None]
+    name = min(present, key=lambda name: isinstance(row[name], dict))
     value = row[name]
     if name in _TOKEN_FIELDS or not isinstance(value, str | list):
         raise ValueError(f"{name!r} is not a prompt: {show(value)}")

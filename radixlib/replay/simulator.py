@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from radixlib import ConfigError
 from radixlib.replay.checks import check_count, check_real
 from radixlib.replay.engine import Engine, Job, Timeline
-from radixlib.replay.fleet import Config, RoutingSpec, build_fleet
+from radixlib.replay.fleet import Config, Fleet, RoutingSpec, build_fleet
 from radixlib.replay.hardware import Hardware
 from radixlib.replay.measures import Log, SimulationResult
 from radixlib.replay.runs import (
@@ -79,18 +79,14 @@ def simulate(
         for number, (url, tokens) in enumerate((fleet.prefill | fleet.decode).items())
     }
 
-    route_prompt = fleet.router.route
-    for index in in_batches(len(trace), progress):
-        timeline.run_until(log.arrivals[index])
-        key, input_length = trace._key(index), trace.input_lengths.item(index)
-        route = route_prompt(_spell_out(trace, index, key), model=fleet.model)
-        engine, decoder = engines[route.worker.url], engines[route.decode_worker.url]
-        job = Job(index, key, input_length, trace.output_lengths.item(index), route, decoder)
-        if engine.can_hold(job) and (decoder is engine or decoder.can_hold(job)):
-            engine.submit(job)
-        else:
-            route.release()
-    timeline.run_until(math.inf)
+    try:
+        for index in in_batches(len(trace), progress):
+            timeline.run_until(log.arrivals[index])
+            _dispatch(trace, index, fleet, engines)
+        timeline.run_until(math.inf)
+    finally:
+        for engine in engines.values():
+            engine.shut_down()
 
     return log.summarise(
         policy=fleet.policy,
@@ -100,6 +96,18 @@ def simulate(
         warmup=warmup,
         rate=hardware.prefill_rate,
     )
+
+
+def _dispatch(trace: Trace, index: int, fleet: Fleet, engines: dict[str, Engine]) -> None:
+    key, session = trace._key(index), trace._sessions.item(index)
+    prompt = _spell_out(trace, index, key)
+    route = fleet.router.route(prompt, model=fleet.model, routing_key=str(session) if session else None)
+    prefiller, decoder = engines[route.worker.url], engines[route.decode_worker.url]
+    job = Job(index, key, len(prompt), trace.output_lengths.item(index), route, prefiller, decoder)
+    if prefiller.can_hold(job) and (decoder is prefiller or decoder.can_hold(job)):
+        prefiller.submit(job)
+    else:
+        route.release()
 
 
 def _spell_out(trace: Trace, index: int, key: NDArray[np.int32]) -> NDArray[np.int32]:

@@ -30,6 +30,7 @@ class Trace:
     # A request's ids are those of its whole blocks and always one more, for the partial block even if that is empty.
     # A lease leaves one symbol to compute, so replaying these ids as tokens lets exactly the whole blocks hit.
     _ids: NDArray[np.int32]
+    _sessions: NDArray[np.uint64]  # a hash of the conversation that each request belongs to; 0 where unknown
     _offsets: NDArray[np.int64] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -54,6 +55,7 @@ class Trace:
             times=self.times[chosen] - self.times[chosen[0]],
             input_lengths=self.input_lengths[chosen],
             output_lengths=self.output_lengths[chosen],
+            _sessions=self._sessions[chosen],
             _ids=gather(self._ids, self._offsets, chosen),
         )
 

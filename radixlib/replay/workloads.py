@@ -124,20 +124,20 @@ def generate_trace(workload: str = "chat", *, requests: int = 6000, seed: int = 
 
     builder = TraceBuilder()
     due: list[tuple[float, int, _Prompt, int, _Session]] = []
-    tickets = itertools.count()
+    numbers = itertools.count(1)
 
-    def schedule(session: _Session, now: float) -> None:
+    def schedule(number: int, session: _Session, now: float) -> None:
         for pause, prompt, answer in itertools.islice(session, 1):
-            heapq.heappush(due, (now + pause, next(tickets), prompt, answer, session))
+            heapq.heappush(due, (now + pause, number, prompt, answer, session))
 
     latest_start = 0.0
     while len(builder) < requests:
         if due and due[0][0] <= latest_start:
-            time, _, prompt, answer, session = heapq.heappop(due)
-            builder.add(time, prompt.length, answer, prompt.ids)
-            schedule(session, time)
+            time, number, prompt, answer, session = heapq.heappop(due)
+            builder.add(time, prompt.length, answer, prompt.ids, session=number)
+            schedule(number, session, time)
         else:
             gap, session = next(sessions)
             latest_start += gap
-            schedule(session, latest_start)
+            schedule(next(numbers), session, latest_start)
     return builder.finish(name, "generated", BLOCK_SIZE)

@@ -73,6 +73,19 @@ def test_simulate_prints_its_speeds_and_a_column_for_what_varies(run, trace):
     assert [line.split()[1] for line in text.splitlines() if line.startswith("least_delay")] == ["8", "8+2"]
 
 
+@pytest.mark.parametrize(
+    ("arguments", "remark"),
+    [
+        ("--workers 1 --prefill-rate 100", "queues keep growing"),
+        ("--workers 1 --decode-rate 1 --capacity 2048", "of requests waited for memory"),
+        ("--capacity 1536", "Up to 2 requests were too long"),
+    ],
+)
+def test_the_table_remarks_on_a_fleet_that_is_too_small(run, trace, arguments, remark):
+    assert remark in run("simulate", trace, *arguments.split())
+    assert remark not in run("simulate", trace)
+
+
 def test_no_decoding_is_still_valid_json(run, trace):
     assert run("simulate", trace, "--decode-rate", "inf", "--json")["hardware"]["decode_rate"] is None
 

@@ -130,6 +130,11 @@ def test_text_counts_whole_characters(wrap):
     assert (trace.input_lengths.tolist(), shared_blocks(trace, 0, 1)) == ([3, 4], 2)
 
 
+def test_a_responses_request_reads_like_the_same_chat():
+    trace = read([chat("q" * 640), {"input": "q" * 640, "prompt": {"id": "p"}, "text": {"verbosity": "low"}}])
+    assert shared_blocks(trace, 0, 1) == 10
+
+
 def test_a_log_gives_the_answers_length_and_the_time_where_it_has_them():
     trace = read(
         [

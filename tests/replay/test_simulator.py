@@ -1,3 +1,4 @@
+import gc
 import math
 import random
 
@@ -67,7 +68,7 @@ def test_decoding_and_prefill_slow_each_other_and_a_batch_slows_its_steps():
 
 def test_decoding_holds_memory_until_the_answer_ends():
     result = serve(prompts((0, 0, 100, 51), (0, 50, 100, 1)), capacity=250)
-    assert result.ttft_mean == pytest.approx((1 + (1 + 5 + 1)) / 2)
+    assert (result.ttft_mean, result.waited_for_memory) == pytest.approx(((1 + (1 + 5 + 1)) / 2, 1))
 
 
 def test_split_pools_pay_for_the_transfer_and_do_not_slow_each_other():
@@ -110,6 +111,30 @@ def test_the_router_sees_true_lengths_matches_and_loads():
     assert spy.seen == [(1100, 0, 0, 0), (1100, 1024, 1, 0), (700, 512, 0, 0)]
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        [{"session_id": "a"}, {"session_id": 7}, {"session_id": "a"}, {"session_id": "7"}, {"session_id": "a"}],
+        [{"chat_id": turn, "parent_chat_id": before} for turn, before in enumerate((-1, -1, 0, 1, 2))],
+    ],
+)
+def test_the_conversation_is_the_routing_key(names):
+    class Keys(Spy):
+        def select(self, workers, request):
+            self.seen.append(request.routing_key)
+            return workers[0]
+
+    spy = Keys()
+    serve(read([row(0, 1, [1]) | name for name in names]), policy=spy)
+    assert [spy.seen.index(key) for key in spy.seen] == [0, 1, 0, 1, 0]
+    serve(read([row(0, 1, [1])]), policy=spy)
+    assert spy.seen[-1] is None
+
+
+def test_sticky_sessions_beat_blind_routing_on_the_generated_chats(chat):
+    assert simulate(chat, policy="manual").hit_rate > 1.5 * simulate(chat, policy="random").hit_rate
+
+
 def test_one_worker_without_decoding_hits_like_the_curve(chat):
     (point,) = curve(chat, [64 * 3000])
     assert serve(chat, NO_DECODE, capacity=64 * 3001).hit_tokens == point.hit_tokens
@@ -140,6 +165,16 @@ def test_every_request_that_fits_is_served_however_tight_the_memory(requests, wo
     assert (result.requests, result.rejected) == (len(requests), 0)
     assert result.ttft_p50 > 0
     assert result.tpot_mean == 0 or result.tpot_mean > 0.0999
+
+
+def test_an_interrupted_simulation_leaves_no_lease_open(chat, recwarn):
+    def interrupt(requests):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        simulate(chat, decode_workers=2, progress=interrupt)
+    gc.collect()
+    assert [str(warning.message) for warning in recwarn] == []
 
 
 def test_the_seed_decides_all_that_is_random(chat):
