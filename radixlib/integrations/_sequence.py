@@ -3,6 +3,7 @@
 import logging
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from radixlib.errors import EventError
@@ -114,7 +115,7 @@ class Sequence:
     def _take(self, payload: bytes) -> None:
         try:
             events = decode_batch(payload).events
-        except EventError as error:
+        except (EventError, MemoryError) as error:
             self.note_error(f"forgetting what it holds, since batch {self.expected} cannot be read: {error}")
             events = [AllBlocksCleared()]
         # What an earlier subscription left behind is out of date.
@@ -156,3 +157,5 @@ class Sequence:
             self._apply(self._worker, events)
         except Exception as error:  # such as a worker that has left the router; the other workers' events go on
             self.note_error(f"its events were not applied: {error!r}")
+            with suppress(Exception):  # a removal may have been missed
+                self._apply(self._worker, [AllBlocksCleared()])

@@ -43,6 +43,7 @@ class EventSubscriber:
         if not isinstance(target, Router | EventIndex):
             raise TypeError(f"target must be a Router or an EventIndex, not {brief(target)}")
         self._apply = target.apply if isinstance(target, EventIndex) else target.apply_events
+        self._target = target
         self._replay_timeout = check_number(replay_timeout, "replay_timeout", 0.001, 86400)
         self._idle_check = check_number(idle_check, "idle_check", 0.001, 86400)
         self._owns_context = context is None
@@ -71,7 +72,7 @@ class EventSubscriber:
         """Follow the worker `url`, whose engine publishes at `endpoint`, such as `tcp://10.0.0.1:5557`.
 
         With `ranks=n`, follow the workers `url@0` to `url@{n-1}`, each on the ports plus its rank. `bind` is for an
-        engine that connects to us. Subscribing again starts afresh, as is needed after adding the worker again.
+        engine that connects to us. A router must have the workers already; after adding one again, subscribe again.
         """
         texts = {"url": url, "endpoint": endpoint, "replay_endpoint": replay_endpoint, "topic": topic}
         for name, value in texts.items():
@@ -82,6 +83,9 @@ class EventSubscriber:
         if ranks is not None:
             ranks = check_int(ranks, "ranks", 1, _MAX_RANKS)
             addresses = {f"{url}@{rank}": base.at_rank(rank) for rank in range(ranks)}
+        if isinstance(self._target, Router):
+            for name in addresses:
+                self._target.worker(name)  # raises if it is unknown: what it announced till it was added would be lost
         sequences = {name: Sequence(name, self._apply, can_replay=replay_endpoint is not None) for name in addresses}
         with self._lock, ExitStack() as undo:
             if self._closed:

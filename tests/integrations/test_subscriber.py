@@ -270,6 +270,8 @@ def test_a_router_follows_the_events_and_outlives_a_worker_that_has_left(publish
             with router.route(range(start, start + 1700)) as route:
                 assert (route.worker.url, route.matched_tokens) == (url, 1600)
         router.remove_worker("a")
+        with pytest.raises(ValueError, match="'a'"):
+            subscriber.subscribe("a", engines["a"].endpoint)
         announce("a", 20_000)
         announce("b", 20_000)
         assert router.explain(range(20_000, 21_700))[0].matched == 1600
