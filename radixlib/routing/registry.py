@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from typing import Self
+from typing import NoReturn, Self
 
 from radixlib._core.worker import ROLES, check_name
 from radixlib._types import Role
@@ -35,6 +35,9 @@ class PolicyRegistry:
         self.set_policy(default)
         self.set_prefill_policy(prefill)
         self.set_decode_policy(decode)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a PolicyRegistry cannot be copied or pickled")
 
     @classmethod
     def from_config(cls, source: ConfigSource) -> Self:
