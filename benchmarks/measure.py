@@ -4,13 +4,14 @@ import ctypes
 import gc
 import os
 import platform
+import sysconfig
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 # Reading CPU time costs a system call, which blurs short calls, but it ignores the other work of a busy machine.
 CPU_CLOCK = os.environ.get("RADIXLIB_BENCH_CLOCK") == "cpu"
-now: Callable[[], int] = time.thread_time_ns if CPU_CLOCK else time.perf_counter_ns
+now: Callable[[], int] = time.process_time_ns if CPU_CLOCK else time.perf_counter_ns
 
 
 def time_batches(call: Callable[[], object], *, batches: int, calls: int) -> list[float]:
@@ -37,7 +38,8 @@ def machine() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    build = " free-threaded" if sysconfig.get_config_var("Py_GIL_DISABLED") else ""
     return (
         f"{next(models, platform.processor())}, {os.cpu_count()} cores, {platform.system()} {platform.machine()}, "
-        f"{platform.python_implementation()} {platform.python_version()}{', CPU time' if CPU_CLOCK else ''}"
+        f"{platform.python_implementation()} {platform.python_version()}{build}{', CPU time' if CPU_CLOCK else ''}"
     )

@@ -12,10 +12,30 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.1f}" if abs(value) >= 10 else f"{value:.2f}"
 
 
+def _line(cells: Sequence[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows))
+    return "\n".join(map(_line, (header, ["---"] * len(header), *rows)))
 
 
 def save(file_name: str, text: str) -> None:
     RESULTS.mkdir(parents=True, exist_ok=True)
     (RESULTS / file_name).write_text(text + "\n", encoding="utf-8")
+
+
+class LiveTable:
+    """A table that prints each row as it comes."""
+
+    def __init__(self, header: Sequence[str]) -> None:
+        self._header = header
+        self._rows: list[Sequence[str]] = []
+        print(table(header, []), flush=True)
+
+    def add(self, cells: Sequence[str]) -> None:
+        self._rows.append(cells)
+        print(_line(cells), flush=True)
+
+    def save(self, name: str, conditions: str) -> None:
+        save(f"{name}.md", f"{table(self._header, self._rows)}\n\n{conditions}")

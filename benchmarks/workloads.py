@@ -57,6 +57,10 @@ class Workload:
     def __str__(self) -> str:
         return f"{len(self):,} requests of {self.source}, mean {self.input_tokens / len(self):,.0f} tokens"
 
+    def percent(self, tokens: float) -> float:
+        """`tokens` as a share of all input tokens."""
+        return 100 * tokens / self.input_tokens
+
     def arrays(self, dtype: DTypeLike = np.int32) -> Iterator[NDArray]:
         """Each prompt as a NumPy array of token ids."""
         for length, rows in self._prompts:

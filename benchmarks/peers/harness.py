@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass
 from importlib import import_module
+from typing import TypeVar
 
 import numpy as np
 
@@ -20,13 +21,19 @@ from benchmarks.measure import machine
 
 MIN_ROUNDS = 3
 
+Value = TypeVar("Value")
+
 
 @dataclass(frozen=True)
 class Sample:
-    """One round of one side: each operation's cost in the row's unit, and a figure for the work done (a hit rate)."""
+    """One round of one side: each operation's cost in the row's unit, and a figure for the work done (a hit rate).
+
+    `answers` are for sides that must agree at every step.
+    """
 
     costs: Sequence[float]
     work: float | None = None
+    answers: Sequence[object] = ()
 
 
 Side = Callable[[], Sample]
@@ -130,6 +137,14 @@ class Result:
     score: float
 
 
+def _check_same_work(row: Row, ours: Sample, other: Sample) -> None:
+    for step, (one, another) in enumerate(zip(ours.answers, other.answers, strict=True)):
+        if one != another:
+            raise AssertionError(f"{row.name}: at step {step} we answer {one} and the other side {another}")
+    if None not in (row.tolerance, ours.work, other.work) and abs(ours.work - other.work) > row.tolerance:
+        raise AssertionError(f"{row.name}: the sides did different work: {ours.work} against {other.work}")
+
+
 def compare(row: Row, rounds: int = MIN_ROUNDS) -> Result:
     """Alternate the sides. The score is the median of the rounds' own scores, so a slow spell hits both sides."""
     ours, other = [], []
@@ -137,9 +152,7 @@ def compare(row: Row, rounds: int = MIN_ROUNDS) -> Result:
         for side, samples in ((row.ours, ours), (row.other, other)):
             gc.collect()
             samples.append(side())
-        works = ours[-1].work, other[-1].work
-        if row.tolerance is not None and None not in works and abs(works[0] - works[1]) > row.tolerance:
-            raise AssertionError(f"{row.name}: the sides did different work: {works[0]} against {works[1]}")
+        _check_same_work(row, ours[-1], other[-1])
     scores = (row.goal.score(np.mean(a.costs), np.mean(b.costs)) for a, b in zip(ours, other, strict=True))
     return Result(Summary.of(ours), Summary.of(other), float(statistics.median(scores)))
 
@@ -148,14 +161,18 @@ def _compare_by_name(module: str, name: str, rounds: int) -> Result:
     return compare(next(row for row in import_module(module).ROWS if row.name == name), rounds)
 
 
+def in_new_process(function: Callable[..., Value], *args: object) -> Value:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *args).result()
+
+
 def _compare_in_new_process(module: str, row: Row, rounds: int) -> Result | None:
     """No row inherits another's heap, and two releases of one peer cannot share a process."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        try:
-            return process.submit(_compare_by_name, module, row.name, rounds).result()
-        except Exception:
-            traceback.print_exc()
-            return None
+    try:
+        return in_new_process(_compare_by_name, module, row.name, rounds)
+    except Exception:
+        traceback.print_exc()
+        return None
 
 
 HEADER = ("Work", "Against", "radixlib (p50, p99)", "Other (p50, p99)", "Result", "Work done", "Must, aim", "Meets")
@@ -179,22 +196,21 @@ def _cells(row: Row, result: Result | None) -> list[str]:
     ]
 
 
-def _run_table(module: str, rows: Sequence[Row], rounds: int) -> list[str]:
+def _run_table(module: str, rows: Sequence[Row], rounds: int, conditions: str) -> list[str]:
     """Print the rows as they finish, save the table if it is whole, and return the names of the rows that failed."""
     source = import_module(module)
-    print(f"\n### {source.TITLE}\n\n{report.table(HEADER, [])}", flush=True)
-    lines, records, failed = [], [], []
+    print(f"\n### {source.TITLE}\n")
+    table, records, failed = report.LiveTable(HEADER), [], []
     for row in rows:
         result = _compare_in_new_process(module, row, rounds)
-        lines.append(_cells(row, result))
-        print(report.table(HEADER, lines).splitlines()[-1], flush=True)
+        table.add(_cells(row, result))
         if result is None or row.goal.verdict(result.score) == "MISSED":
             failed.append(row.name)
         if result is not None:
             records.append({"name": row.name, "label": row.label, "against": row.against, **asdict(result)})
     if len(rows) == len(source.ROWS):
         stem = module.rpartition(".")[2]
-        report.save(f"{stem}.md", report.table(HEADER, lines))
+        table.save(stem, conditions)
         report.save(f"{stem}.json", json.dumps(records, indent=1))
     return failed
 
@@ -220,11 +236,12 @@ def main(modules: Sequence[str], preamble: Sequence[str] = ()) -> int:
         print(*(name for name in names if name in chosen), sep="\n")
         return 0
 
-    print(f"{machine()}; median of {options.rounds} rounds.", *preamble, sep="\n")
+    conditions = f"{machine()}; median of {options.rounds} rounds."
+    print(conditions, *preamble, sep="\n")
     failed = []
     for module, rows in tables.items():
         if selected := [row for row in rows if row.name in chosen]:
-            failed += _run_table(module, selected, options.rounds)
+            failed += _run_table(module, selected, options.rounds, conditions)
     if failed:
         print(f"\nFailed, or missed the must: {', '.join(failed)}", file=sys.stderr)
     return 1 if failed else 0

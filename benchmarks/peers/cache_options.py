@@ -1,0 +1,52 @@
+"""What each eviction policy and each hybrid kind costs beside the plain LRU cache."""
+
+from benchmarks.cycles import Ours, cache_cycles, lease_cycles
+from benchmarks.peers.harness import Row, Within
+from benchmarks.workloads import CACHE_CAPACITY
+from radixlib import HostTier
+
+PAGE_SIZE = 16
+EVICTION_POLICIES = ("mru", "fifo", "filo", "lfu", "priority", "slru", "adaptive")
+
+# Each pool is small enough that it has to evict.
+_WINDOW = {"window": 4_096, "window_capacity": CACHE_CAPACITY // 4}
+_STATE = {"recurrent": True, "state_capacity": 128}
+_HOST = {"host": HostTier(2 * CACHE_CAPACITY, write_policy="write_through")}
+KINDS = {
+    "window": _WINDOW,
+    "state": _STATE,
+    "host": _HOST,
+    "window+state": _WINDOW | _STATE,
+    "window+host": _WINDOW | _HOST,
+    "state+host": _STATE | _HOST,
+    "window+state+host": _WINDOW | _STATE | _HOST,
+    "no-sharing": {"sharing": False},
+}
+
+
+def policy_row(eviction: str) -> Row:
+    return Row(
+        f"eviction-{eviction}",
+        f"Cache cycle, `{eviction}`",
+        "`lru`",
+        lambda: cache_cycles(Ours(PAGE_SIZE, eviction=eviction)),
+        lambda: cache_cycles(Ours(PAGE_SIZE)),
+        Within(3),
+        tolerance=None,
+    )
+
+
+def kind_row(kind: str) -> Row:
+    return Row(
+        f"kind-{kind}",
+        f"Lease cycle, {kind.replace('+', ' + ').replace('-', ' ')}",
+        "Plain",
+        lambda: lease_cycles(PAGE_SIZE, **KINDS[kind]),
+        lambda: lease_cycles(PAGE_SIZE),
+        Within(2),
+        tolerance=None,
+    )
+
+
+TITLE = "Eviction policies and hybrid caches"
+ROWS = [*map(policy_row, EVICTION_POLICIES), *map(kind_row, KINDS)]
