@@ -79,7 +79,7 @@ cdef class Core:
                 victim = store.victim()
                 if victim == NO_NODE:
                     break
-                count = min(pages, store.at(victim).link.length)
+                count = min(pages, store.order.expendable(victim))
                 store.drop(victim, count)
                 pages -= count
         if self.window is not None:

@@ -41,7 +41,8 @@ cdef void refresh(Core core, const Found* found, object namespace, const uint32_
     cdef Store store = core.store
     cdef NodeId node = found.host.node
     store.tick()
-    store.order.matching(node, namespace, words + found.host.depth * core.page_size, pages - found.host.depth, credit)
+    if credit:
+        store.order.requested(node, namespace, words, pages)
     while node != ROOT:
         store.touch(node, credit)
         node = store.at(node).link.parent

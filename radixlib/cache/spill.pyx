@@ -34,7 +34,7 @@ cdef Py_ssize_t evict_victim(Host host, NodeId victim, Py_ssize_t pages, list wa
     """Deal with some of the victim's last pages, and return how many."""
     cdef Store store = store_of(host)
     cdef bint must_wait = host.part(victim).awaits_child, copied = host.has_copy(victim)
-    pages = min(pages, store.at(victim).link.length)
+    pages = min(pages, store.order.expendable(victim))
     cdef Py_ssize_t kept = pages
     if not must_wait and not worth_keeping(host, victim):
         kept = 0

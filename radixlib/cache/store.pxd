@@ -65,15 +65,15 @@ cdef class Order(Layer):
     cdef void file(self, NodeId node, bint candidate) noexcept
     # After a match or insert has refreshed the node.
     cdef void used(self, NodeId node, bint credited) noexcept
-    # Before a match or an insert refreshes the path that ends at `node`. `words` are the `pages` of the request
-    # beyond that end. `counted` is true for the one match that stands for a request.
-    cdef void matching(self, NodeId node, object namespace, const uint32_t* words, Py_ssize_t pages,
-                       bint counted) noexcept
+    # Once a request, with all its `pages`, before its match refreshes the path to `end`.
+    cdef void requested(self, NodeId end, object namespace, const uint32_t* words, Py_ssize_t pages) noexcept
     # Runs users' callbacks. Called before a call that may evict has changed anything.
     cdef int consult(self) except -1
     # At the start of each eviction.
     cdef int begin(self) except -1
     cdef NodeId victim(self) noexcept
+    # How many of the victim's last pages may go before the order is asked again.
+    cdef Py_ssize_t expendable(self, NodeId victim) noexcept
     # Ranks window pages, states and host copies ahead of their recency; the lowest goes first.
     cdef int64_t grade(self, NodeId node) noexcept
     cdef bint holds(self, NodeId node) noexcept

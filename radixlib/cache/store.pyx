@@ -56,8 +56,7 @@ cdef class Order(Layer):
     cdef void used(self, NodeId node, bint credited) noexcept:
         pass
 
-    cdef void matching(self, NodeId node, object namespace, const uint32_t* words, Py_ssize_t pages,
-                       bint counted) noexcept:
+    cdef void requested(self, NodeId end, object namespace, const uint32_t* words, Py_ssize_t pages) noexcept:
         pass
 
     cdef int consult(self) except -1:
@@ -68,6 +67,9 @@ cdef class Order(Layer):
 
     cdef NodeId victim(self) noexcept:
         return NO_NODE
+
+    cdef Py_ssize_t expendable(self, NodeId victim) noexcept:
+        return self.tree.at(victim).length
 
     cdef int64_t grade(self, NodeId node) noexcept:
         return 0

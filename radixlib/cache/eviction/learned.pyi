@@ -1,0 +1,6 @@
+from typing import final
+
+from radixlib.cache.store import Order
+
+@final
+class LearnedOrder(Order): ...

@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+
+from radixlib import CacheManager
+from radixlib.replay import curve, generate_trace, read_trace
+
+MILLION = 1_000_000
+TARGETS = [("conversation", 1, 0.100), ("conversation", 3, 0.185), ("conversation", 10, 0.307)]
+TARGETS += [("synthetic", 3, 0.335), ("synthetic", 10, 0.600)]
+
+
+def serve(manager, prompt, chunk=None):
+    with manager.acquire(prompt) as lease:
+        for done in range(lease.cached_len, len(prompt), chunk or len(prompt)):
+            lease.commit(done)
+        lease.commit(len(prompt))
+        return lease.cached_len
+
+
+@pytest.mark.parametrize(("name", "millions", "target"), TARGETS)
+def test_hit_rates_on_the_public_traces(traces, name, millions, target):
+    trace = read_trace(traces / "mooncake" / f"{name}_trace.jsonl")
+    (point,) = curve(trace, [millions * MILLION], eviction="adaptive")
+    assert point.hit_rate >= target
+
+
+@pytest.mark.parametrize("name", ["conversation", "synthetic"])
+def test_hit_rates_with_real_tokens_in_pages_of_16(traces, name):
+    trace = read_trace(traces / "mooncake" / f"{name}_trace.jsonl")
+    targets = {CacheManager(size * MILLION, 16, "adaptive"): target for of, size, target in TARGETS if of == name}
+    for request in range(len(trace)):
+        tokens = trace.tokens(request)
+        for manager in targets:
+            serve(manager, tokens)
+    for manager, target in targets.items():
+        assert manager.cache.stats().hit_rate >= target
+        manager.check()
+
+
+def assert_never_far_below_lru(trace, capacities):
+    pairs = zip(curve(trace, capacities, eviction="adaptive"), curve(trace, capacities), strict=True)
+    for adaptive, lru in pairs:
+        assert adaptive.hit_rate >= lru.hit_rate - 0.005, adaptive.capacity
+
+
+@pytest.mark.parametrize(
+    "name", ["mooncake/conversation_trace.jsonl", "mooncake/synthetic_trace.jsonl", "agent-sessions"]
+)
+def test_never_half_a_point_below_lru_on_a_public_trace(traces, name):
+    assert_never_far_below_lru(read_trace(traces / name), [250_000 << doublings for doublings in range(8)])
+
+
+@pytest.mark.parametrize("workload", ["chat", "rag", "agents"])
+def test_never_half_a_point_below_lru_on_generated_traffic(workload):
+    assert_never_far_below_lru(generate_trace(workload, seed=5), [250_000 << doublings for doublings in range(6)])
+
+
+@pytest.mark.parametrize(("page_size", "length"), [(1, 40), (1, 2048), (16, 2048)])
+@pytest.mark.parametrize("hot_count", [2, 10, 60])
+@pytest.mark.parametrize("rounds", [2, 6])
+@pytest.mark.parametrize("chunks", [1, 4])
+def test_hot_prompts_that_fill_a_tenth_of_the_cache_outlast_a_scan(page_size, length, hot_count, rounds, chunks):
+    manager = CacheManager(10 * hot_count * length, page_size, "adaptive")
+    prompts = [np.arange(length) + number * length for number in range(61 * hot_count)]
+    for prompt in prompts[:hot_count] * rounds + prompts[hot_count:]:
+        serve(manager, prompt, length // chunks)
+    assert all(manager.cache.peek(prompt) >= length - page_size for prompt in prompts[:hot_count])
+
+
+def test_the_history_is_bounded():
+    manager = CacheManager(2048, eviction="adaptive")
+    used = []
+    for number in range(20_000):
+        with manager.acquire(range(64 * number, 64 * number + 64), namespace=number) as lease:
+            lease.commit(64)
+        if number in (4_999, 19_999):
+            used.append(manager.cache.stats().bytes_used)
+    assert used[1] <= used[0]
