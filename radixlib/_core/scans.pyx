@@ -21,9 +21,6 @@ cdef class DoneScanner:
     def __cinit__(self):
         memset(self.recent, c"\n", OVERLAP)
 
-    def __init__(self):
-        pass
-
     def feed(self, chunk, /):
         """Take the next bytes. True once the end line and its line break have arrived, and from then on."""
         cdef Py_buffer view

@@ -18,8 +18,9 @@ from radixlib._core.keys cimport MAX_LENGTH
 from radixlib.integrations._msgpack cimport lift_tokens
 
 from radixlib.errors import EventError
+from radixlib.integrations import _layout
 from radixlib.integrations._extra_keys import read_extra_keys
-from radixlib.integrations._layout import ABSENT, FULL_ATTENTION_KINDS, TIER_OF_MEDIUM, fields_of, from_array
+from radixlib.integrations._layout import fields_of, from_array
 
 
 # The order of `_layout.WireEvent`.
@@ -27,7 +28,9 @@ cdef enum:
     TYPE, HASHES, PARENT, TOKENS, BLOCK_SIZE, LORA_ID, MEDIUM, LORA_NAME, EXTRA_KEYS, GROUP, GROUP_KIND
     LOCALITY, OWNERSHIP, CACHE_SALT, REQUEST_CACHE_SALT, OUR_NAMESPACE
 
-cdef dict TIER_INDEXES = {medium: read_tier(tier) for medium, tier in TIER_OF_MEDIUM.items()}
+cdef object ABSENT = _layout.ABSENT
+cdef frozenset FULL_ATTENTION_KINDS = _layout.FULL_ATTENTION_KINDS
+cdef dict TIER_INDEXES = {medium: read_tier(tier) for medium, tier in _layout.TIER_OF_MEDIUM.items()}
 cdef int EXTERNAL = read_tier("external")
 
 

@@ -85,8 +85,12 @@ def loads_return_to_zero(handle):
     until(lambda: load(handle) == 0)
 
 
+def request_router_of(handle):
+    return handle._router._asyncio_router.request_router
+
+
 def router_of(handle):
-    return handle._router._asyncio_router.request_router.router
+    return request_router_of(handle).router
 
 
 def load(handle):
@@ -114,6 +118,24 @@ def test_new_conversations_spread_and_later_turns_stay(handle):
     for turns in (2, 3):
         for topic in reversed(range(9)):
             assert handle.remote(chat(topic, turns)).result() == homes[topic]
+
+
+def test_the_prompt_may_be_text_tokens_or_a_model(handle):
+    import pydantic
+
+    class Body(pydantic.BaseModel):
+        messages: list[dict[str, str]]
+        tools: None = None
+
+    for first, later in [("text " * 900,) * 2, (list(range(900)),) * 2, (chat("model", 1), Body(**chat("model", 2)))]:
+        home = handle.remote(first).result()
+        assert {handle.remote(body=later).result() for _ in range(6)} == {home}
+
+
+def test_an_error_in_routing_reaches_the_caller(handle, monkeypatch):
+    monkeypatch.setattr(request_router_of(handle), "prompt_of", lambda request: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        handle.remote("hi").result(timeout_s=PATIENCE)
 
 
 def test_full_replicas_pass_requests_on_and_make_the_rest_wait(handle):
