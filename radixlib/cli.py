@@ -259,7 +259,7 @@ def _add_cache_options(command: argparse.ArgumentParser) -> None:
     add(
         "--eviction",
         type=_list(units.parse_policy),
-        default="lru,optimal",
+        default="lru,adaptive,optimal",
         metavar="NAME,...",
         help="eviction policy, or optimal for the ceiling (default: %(default)s)",
     )
