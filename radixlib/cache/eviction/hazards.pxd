@@ -19,7 +19,6 @@ cdef class Hazards:
     cdef double factors[KINDS]             # each kind's hazard over the pooled one
     cdef float worths[KINDS][AGE_BINS]
     cdef bint fitted[KINDS]                # `worths` is computed only for the kinds that are asked about
-    cdef double margin                     # how many times less a prefix must be worth to go before an older one
     cdef int bins                          # in use
 
     cdef void waited(self, int kind, double weight, int64_t from_age, int64_t to_age) noexcept

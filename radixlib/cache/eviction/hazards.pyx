@@ -10,16 +10,11 @@ from libc.string cimport memset
 # Estimates lean on one another where evidence is thin: a kind's own curve on its pool's times its factor, a kind's
 # factor on its group's, and an age on the one before. Each prior is the number of hits that it weighs as much as.
 cdef double CURVE_PRIOR = 20
-cdef double FACTOR_PRIOR = 20
+cdef double FACTOR_PRIOR = 12
 # Sceptical of new prompts and patient with those that have come back, so that a scan does not flush the latter.
-cdef double NEW_POOL_PRIOR = 0.5
+cdef double NEW_POOL_PRIOR = 0.25
 cdef double REUSED_POOL_PRIOR = 4
 cdef double FIRST_HAZARD = 0.05
-
-# See `Hazards.margin`. It falls from the most to the least as hits are seen, most of the way by a few times DOUBT.
-cdef double LEAST_MARGIN = 1.2
-cdef double MOST_MARGIN = 2
-cdef double DOUBT = 1000
 
 
 cdef inline int bin_of(int64_t age) noexcept:
@@ -58,15 +53,13 @@ cdef class Hazards:
 
     cdef void refit(self, double decay) noexcept:
         cdef int kind, age_bin, group
-        cdef double evidence = 1
         for kind in range(KINDS):
             for age_bin in range(self.bins):
                 self.hits[kind][age_bin] *= decay
                 self.exposure[kind][age_bin] *= decay
         # The last group, system prompts and the like, would swamp the young ages.
-        evidence += fit_pool(self, 0, KINDS_PER_GROUP, NEW_POOL_PRIOR)
-        evidence += fit_pool(self, KINDS_PER_GROUP, KINDS - KINDS_PER_GROUP, REUSED_POOL_PRIOR)
-        self.margin = min(MOST_MARGIN, LEAST_MARGIN + DOUBT / evidence)
+        fit_pool(self, 0, KINDS_PER_GROUP, NEW_POOL_PRIOR)
+        fit_pool(self, KINDS_PER_GROUP, KINDS - KINDS_PER_GROUP, REUSED_POOL_PRIOR)
         for group in range(GROUPS):
             fit_group(self, group * KINDS_PER_GROUP)
         memset(self.fitted, 0, sizeof(self.fitted))
@@ -81,9 +74,8 @@ cdef inline double* pool_of(Hazards model, int kind) noexcept:
     return model.pooled[kind >= KINDS_PER_GROUP]
 
 
-cdef double fit_pool(Hazards model, int first, int end, double prior) noexcept:
-    """Returns the hits that it saw."""
-    cdef double hits, exposure, all_hits = 0, hazard = FIRST_HAZARD
+cdef void fit_pool(Hazards model, int first, int end, double prior) noexcept:
+    cdef double hits, exposure, hazard = FIRST_HAZARD
     cdef int kind, age_bin
     for age_bin in range(AGE_BINS):
         hits = exposure = 0
@@ -93,8 +85,6 @@ cdef double fit_pool(Hazards model, int first, int end, double prior) noexcept:
                 exposure += model.exposure[kind][age_bin]
         hazard = (hits + prior) / (exposure + prior / hazard)
         pool_of(model, first)[age_bin] = hazard
-        all_hits += hits
-    return all_hits
 
 
 cdef void fit_group(Hazards model, int first) noexcept:

@@ -27,6 +27,8 @@ cdef class History:
     cdef int64_t clock         # requests so far
     cdef Py_ssize_t pages      # that it remembers
     cdef double typical_pages  # of a request
+    cdef double typical_wait   # of a request that continues another
+    cdef int64_t returns       # such requests so far
     cdef NodeId swept
     cdef NodeId cursor         # on the last request's path; see `kind_at`
 

@@ -14,7 +14,7 @@ from radixlib.cache.eviction.hazards cimport GROUPS, KINDS_PER_GROUP
 
 
 cdef enum:
-    SEGMENTS = 16        # in an octave
+    SEGMENTS = 32        # in an octave
     SWEEP = 32           # runs whose wait is booked on each request
     REFIT_INTERVAL = 32  # requests
     MEMORY = 5000        # the fewest requests over which evidence fades
@@ -28,6 +28,13 @@ cdef struct Run:
     float weight  # its share of the pages of that kind in that request, so that long prompts do not outvote short ones
     int32_t uses
     int32_t kind
+
+
+# Of one request, measured against the recent traffic.
+cdef struct Traits:
+    int growth        # the size class of its new pages
+    int pace          # the size class of the wait since its deepest known pages were last used
+    int earlier_uses  # of those pages
 
 
 cdef inline Py_ssize_t pages_in(Py_ssize_t segments) noexcept:
@@ -59,7 +66,7 @@ cdef class History:
         self.typical_pages += (pages - self.typical_pages) / min(self.clock, 1024)
 
         cdef Py_ssize_t known_pages = max(cached, pages_in(reached.depth))
-        renew_path(self, end, pages, pages - known_pages)
+        renew_path(self, end, traits_of(self, known, pages - known_pages))
         if end != ROOT and self.tree.at(end).first_child == NO_NODE:
             self.leaves.put(end, self.clock, 0)
         learn(self)
@@ -140,18 +147,31 @@ cdef inline int size_class(double size, double unit, int most) noexcept:
     return doublings
 
 
-cdef int kind_of(int uses, Py_ssize_t pages, Py_ssize_t new_pages, double typical) noexcept:
-    """By how often the pages were used before, and by how long the request and its new part are for this traffic."""
-    if uses == 0:
-        return (2 * new_pages < pages) * KINDS_PER_GROUP + size_class(new_pages, typical / 6, 5)
+cdef Traits traits_of(History history, NodeId known, Py_ssize_t new_pages) noexcept:
+    cdef Run* last = run_at(history, known)
+    cdef int64_t wait = history.clock - last.used_at
+    if 0 < last.uses < OFTEN:
+        history.returns += 1
+        history.typical_wait += (wait - history.typical_wait) / min(history.returns, 1024)
+    cdef int growth = size_class(new_pages, history.typical_pages / 12, 7)
+    return Traits(growth, size_class(wait, history.typical_wait / 2, 2), last.uses)
+
+
+cdef int kind_of(int uses, const Traits* request) noexcept:
+    """The group is by how often the pages were used before, and the variant by what this request is like."""
+    cdef int group, variant = 3 * ((request.growth > 1) + (request.growth > 2))
     if uses >= OFTEN:
-        return (GROUPS - 1) * KINDS_PER_GROUP
-    cdef int group = 1 + uses if uses < 3 else 4 if uses < 5 else 5
-    cdef int length = (3 * pages >= 2 * typical) + (3 * pages >= 8 * typical)
-    return group * KINDS_PER_GROUP + 3 * size_class(new_pages, typical / 6, 2) + length
+        group, variant = GROUPS - 1, 0
+    elif uses:
+        group, variant = 2 + (uses > 1) + (uses > 2) + (uses > 4), variant + request.pace
+    elif 0 < request.earlier_uses < OFTEN:  # a conversation's next turn, not a new one behind a common system prompt
+        group, variant = 1, variant + (request.earlier_uses > 1) + (request.earlier_uses > 3)
+    else:
+        group, variant = 0, request.growth
+    return group * KINDS_PER_GROUP + variant
 
 
-cdef void renew_path(History history, NodeId node, Py_ssize_t pages, Py_ssize_t new_pages) noexcept:
+cdef void renew_path(History history, NodeId node, Traits request) noexcept:
     """Book the hit on each run of the path, and start its next wait under its new kind."""
     cdef Tree tree = history.tree
     cdef NodeId first
@@ -160,8 +180,8 @@ cdef void renew_path(History history, NodeId node, Py_ssize_t pages, Py_ssize_t 
     cdef float total
     while node != ROOT:
         first, total = node, 0
-        kind = kind_of(run_at(history, node).uses, pages, new_pages, history.typical_pages)
-        while node != ROOT and kind == kind_of(run_at(history, node).uses, pages, new_pages, history.typical_pages):
+        kind = kind_of(run_at(history, node).uses, &request)
+        while node != ROOT and kind == kind_of(run_at(history, node).uses, &request):
             total += pages_of(history, node)
             node = tree.at(node).parent
         while first != node:

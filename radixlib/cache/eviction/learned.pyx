@@ -34,6 +34,12 @@ cdef struct Expectation:
     Kinds kinds
 
 
+cdef inline double margin_after(int64_t requests) noexcept:
+    """How many times less a leaf must be worth to go before the stalest. It narrows as evidence comes in."""
+    cdef double doubt = 2000.0 / (requests + 1)
+    return min(2.0, 1.1 + doubt * doubt)
+
+
 cdef inline int kind_at(Kinds kinds, Py_ssize_t depth) noexcept:
     return kinds.known if depth <= kinds.known_until else kinds.fresh
 
@@ -135,7 +141,7 @@ cdef class LearnedOrder(Order):
                     stalest, worth_of_stalest = node, worth
                 if best == NO_NODE or worth < least or (worth == least and self.is_older(node, best)):
                     best, least = node, worth
-        return best if least * self.history.hazards.margin < worth_of_stalest else stalest
+        return best if least * margin_after(self.history.clock) < worth_of_stalest else stalest
 
     cdef Py_ssize_t expendable(self, NodeId victim) noexcept:
         cdef TreeNode* record = self.tree.at(victim)
