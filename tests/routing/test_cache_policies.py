@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from radixlib.gateway import prompt_of
+from radixlib.replay import generate_trace, simulate
 from tests.routing.fleets import CACHE_AWARE, Clock, burden, fleet, pick, scores, send, split_fleet, tokens, warm
 
 PROMPT = tokens(1, 1280)
@@ -185,7 +186,7 @@ class TestLeastDelay:
     def test_without_first_tokens_the_queue_drains_at_the_given_rate(self):
         router = self.router(prefill_rate=1000)
         _held = send(router, "a", tokens(3, 4000)), send(router, "a", tokens(4, 2000))
-        for self.clock.now, seconds in [(0, 6), (5, 1), (500, 0.6)]:
+        for self.clock.now, seconds in [(0, 6), (5, 1), (500, 0.12)]:
             assert scores(router)["a"] == pytest.approx(seconds, abs=0.01)
 
     def test_decode_load_counts(self):
@@ -216,12 +217,15 @@ class TestLeastDelay:
 
     @pytest.mark.parametrize("length", [1000, 20_000])
     @pytest.mark.parametrize("first_tokens", [False, True])
-    def test_a_common_system_prompt_pins_nobody_and_sessions_stay(self, length, first_tokens):
+    @pytest.mark.parametrize("pause", [False, True])
+    def test_a_common_system_prompt_pins_nobody_and_sessions_stay(self, length, first_tokens, pause):
         router = fleet(urls="abcd")
         sessions = [tokens(0, length * 9 // 10) + tokens(number, length // 10) for number in range(1, 101)]
         routes = [router.route(prompt) for prompt in sessions]
         homes = [route.worker.url for route in routes]
         assert min(Counter(homes)[url] for url in "abcd") >= 15
+        for route in routes * pause:
+            route.release()
         for number in random.Random(0).sample(range(100), 100):
             routes[number].release()
             routes[number] = router.route(sessions[number] + tokens(200 + number, 50))
@@ -251,6 +255,17 @@ class TestLeastDelay:
             if arrival > 30:
                 counts[url] += 1
         assert counts["cold"] >= counts.total() / 5 / 2
+
+    def test_an_idle_holder_keeps_a_popular_prefix_until_it_is_everyones(self):
+        router = fleet(urls="abcd")
+        homes = [pick(router, PROMPT + tokens(number, 64)) for number in range(2, 600)]
+        assert len(set(homes[:30])) == 1
+        assert Counter(homes[-100:]) == dict.fromkeys("abcd", 25)
+
+    def test_agents_that_share_a_long_preamble_do_not_pile_up(self):
+        trace = generate_trace("agents", requests=1500, seed=3)
+        ours, theirs = (simulate(trace, policy=policy, speedup=2) for policy in ("least_delay", "cache_aware"))
+        assert ours.ttft_mean < theirs.ttft_mean
 
     def test_every_holder_of_a_crowded_prefix_gets_its_turn(self):
         router = fleet(urls=map(str, range(200)))

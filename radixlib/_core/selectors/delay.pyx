@@ -15,14 +15,19 @@ from radixlib._core.worker cimport Charge, Worker
 
 # A prefill that runs late is not done: this share of it is owed until its first token.
 cdef double UNFINISHED = 0.1
+# Where first tokens are never reported, most open routes are past their prefill, and only this share of it is owed.
+cdef double UNSEEN_UNFINISHED = 0.02
 # Each request in prefill on an average worker waits for a recomputed token this many times over, and each in decode
 # that many.
 cdef double PREFILL_BYSTANDERS = 2
-cdef double DECODE_BYSTANDERS = 0.25
+cdef double DECODE_BYSTANDERS = 0.05
 # The weight of the latest request in the running means of load and of prefill speed.
 cdef double SMOOTHING = 1.0 / 64
-# A prefix is worth a free copy on another worker once each holder could expect this many new conversations from it.
-cdef double FORKS_FOR_A_COPY = 16
+# The price of copying a prefix to another worker falls with the new conversations that each holder could expect from
+# it. First it falls so far that only a holder with nothing to do keeps an edge, and much later to nothing.
+cdef double FORKS_FOR_A_CHEAP_COPY = 4
+cdef double FORKS_FOR_A_FREE_COPY = 16
+cdef double CHEAP = 0.001
 # Of a prefix with more holders than this, each request weighs only so many, in turn.
 cdef int32_t MAX_WEIGHED = 32
 # Delays saturate here, so that a vector scan can hold them in 32 bits.
@@ -91,7 +96,7 @@ cdef class LeastDelay(Selector):
         backlog.done_at, backlog.work = self.worked + queue, worker.prefill_work
 
         # Where first tokens are reported, only the oldest prefill can have made progress unseen.
-        cdef double floor = UNFINISHED * worker.prefill_work
+        cdef double floor = UNSEEN_UNFINISHED * worker.prefill_work
         if self.sees_first_tokens and worker.first_prefill != NULL:
             floor = worker.prefill_work - (1 - UNFINISHED) * worker.first_prefill.uncached
         cdef double other = worker.foreign_work + self.decode_weight * worker.open_routes
@@ -123,9 +128,9 @@ cdef class LeastDelay(Selector):
         return pool.at(self.best)
 
     cdef int routed(self, Pool pool, Request request, Worker worker) except -1:
-        cdef double decodes = pool.open_routes - pool.prefills
-        cdef double bystanders = (PREFILL_BYSTANDERS * pool.prefills + DECODE_BYSTANDERS * decodes) / pool.size
-        self.bystanders += SMOOTHING * (bystanders - self.bystanders)
+        cdef double prefills = pool.prefills if self.sees_first_tokens else guess_prefills(self, pool)
+        cdef double bystanders = PREFILL_BYSTANDERS * prefills + DECODE_BYSTANDERS * (pool.open_routes - prefills)
+        self.bystanders += SMOOTHING * (bystanders / pool.size - self.bystanders)
         if worker.slot == self.idlest:
             self.cursor = worker.slot + 1
         return 0
@@ -156,6 +161,12 @@ cdef inline void advance(LeastDelay selector, double now) noexcept:
         selector.worked = 0
 
 
+cdef double guess_prefills(LeastDelay selector, Pool pool) noexcept:
+    """Each request looks at one more worker, and takes the share of its work that should be left for the pool's."""
+    cdef Backlog* backlog = &selector.backlogs[pool.stamp % min(len(pool.slots), selector.capacity)]
+    return pool.prefills * max(0.0, backlog.done_at - selector.worked) / backlog.work if backlog.work else 0
+
+
 cdef inline double queue_of(LeastDelay selector, int32_t slot) noexcept:
     return max(selector.floors[slot], selector.dues[slot] - <int32_t>selector.worked)
 
@@ -169,7 +180,7 @@ cdef void find_common_prefix(LeastDelay selector, Pool pool, Request request) no
     """Computing a prefix from which many conversations start is an investment, so it is priced below its cost."""
     cdef Placements index = pool.index
     cdef NodeId node = index.reached.node
-    cdef double discount, saving = 0
+    cdef double forks, discount, saving = 0
     cdef int64_t length = index.length_at(index.reached.depth)
     cdef bint ends_inside = index.reached.within < index.tree.at(node).length
     selector.common, selector.common_price = 0, 0
@@ -182,8 +193,8 @@ cdef void find_common_prefix(LeastDelay selector, Pool pool, Request request) no
         node = index.tree.at(node).parent
     while node != ROOT:
         if index.holdings.at(node).forks > 1:
-            discount = (index.recent_forks(node, pool.stamp) - 1) / (index.holdings.at(node).holder_count + 1)
-            discount = min(1.0, discount / FORKS_FOR_A_COPY)
+            forks = (index.recent_forks(node, pool.stamp) - 1) / (index.holdings.at(node).holder_count + 1)
+            discount = 1 if forks > FORKS_FOR_A_FREE_COPY else min(1 - CHEAP, forks / FORKS_FOR_A_CHEAP_COPY)
             length = request.to_tokens(index.length_at(index.tree.at(node).depth))
             if discount * length > saving:
                 saving, selector.common, selector.common_price = discount * length, length, 1 - discount
