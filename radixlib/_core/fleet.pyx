@@ -76,9 +76,9 @@ cdef class Fleet(Gate):
         self.enter()
         try:
             worker = self.find(url)
-            policy = retire(self, worker)
+            pool = retire(self, worker)
             del self.workers[url]
-            notify(policy.on_worker_removed, worker)
+            announce_departure(self, pool, worker)
         finally:
             self.leave()
         return worker
@@ -225,6 +225,11 @@ cdef int join(Fleet fleet, Worker worker, Worker replaced) except -1:
         pool.gate, pool.settings, pool.role, pool.model = fleet, fleet.settings, worker.kind, worker.model
         pool.bind(fleet.registry.get_policy(worker.model, role_name(worker.kind)))
     pool.add(worker)
+    try:
+        left = retire(fleet, replaced) if replaced is not None else None
+    except BaseException:
+        pool.remove(worker)
+        raise
     if worker.kind == DECODE:
         deployment.decode_pool = pool
     else:
@@ -233,12 +238,12 @@ cdef int join(Fleet fleet, Worker worker, Worker replaced) except -1:
     fleet.workers[worker.url] = worker
     fleet.registry.on_worker_added(worker.model)
     if replaced is not None:
-        notify(retire(fleet, replaced).on_worker_removed, replaced)
+        announce_departure(fleet, left, replaced)
     return 0
 
 
-cdef object retire(Fleet fleet, Worker worker):
-    """Take a worker out of its pool, and return the policy that is to be told."""
+cdef Pool retire(Fleet fleet, Worker worker):
+    """Take a worker out of its pool, which is returned."""
     cdef Pool pool = <Pool>worker.pool
     cdef Deployment deployment = fleet.deployments[worker.model]
     pool.remove(worker)
@@ -251,8 +256,13 @@ cdef object retire(Fleet fleet, Worker worker):
             deployment.decode_pool = None
         if not size_of(deployment):
             del fleet.deployments[worker.model]
+    return pool
+
+
+cdef int announce_departure(Fleet fleet, Pool pool, Worker worker) except -1:
+    """Python code can be interrupted, so it runs only once the fleet is whole again."""
     fleet.registry.on_worker_removed(worker.model)
-    return pool.policy
+    return notify(pool.policy.on_worker_removed, worker)
 
 
 cdef Py_ssize_t size_of(Deployment deployment) noexcept:

@@ -182,6 +182,29 @@ def test_a_failed_allocation_leaves_the_router_whole(policy):
     assert failures > 24
 
 
+@pytest.mark.parametrize("policy", ["least_delay", "consistent_hashing"])
+@pytest.mark.parametrize("change", [Router.add_worker, Router.remove_worker])
+def test_an_interrupt_while_workers_change_leaves_the_router_usable(policy, change):
+    def interrupt(frame, event, _):
+        if event == "call" and next(calls) == countdown:
+            raise KeyboardInterrupt
+
+    for countdown in itertools.count(step=7 if policy == "consistent_hashing" else 1):  # noqa: B007
+        router, calls = fleet(policy), itertools.count()
+        sys.setprofile(interrupt)
+        try:
+            change(router, "a")
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.setprofile(None)
+        for worker in router.workers:
+            router.set_healthy(worker.url, worker.url == "b")
+        assert {pick(router, routing_key=str(key)) for key in range(20)} == {"b"}
+        router.check()
+
+
 def test_objects_made_by_new_alone_are_harmless():
     router, worker, route = Router.__new__(Router), Worker.__new__(Worker), Route.__new__(Route)
     for call in (lambda: router.route("hi"), router.stats, lambda: router.add_worker("a")):

@@ -5,7 +5,7 @@ import logging
 import pytest
 
 from radixlib import ConfigError, PolicyRegistry, RadixError, Router, RoutingPolicy, register_routing_policy
-from radixlib.routing.policies.round_robin import RoundRobin
+from radixlib.routing.policies import RoundRobin
 from radixlib.routing.policy import CATALOG
 from tests.routing.fleets import POLICIES, burden, fleet, matches, pick, split_fleet, tokens, warm
 

@@ -40,7 +40,7 @@ cdef class Buckets(Selector):
     cdef list bounds      # the longest prompt of each range but the last; None after the workers have changed
     cdef list lengths     # the sorted prompt lengths that the ranges were cut from
     cdef object recent    # of `Sent`, oldest first
-    cdef double next_cut
+    cdef double cut_from  # when the first prompt since the last cut came
 
     # For the current request.
     cdef bint is_imbalanced
@@ -50,7 +50,7 @@ cdef class Buckets(Selector):
     def __cinit__(self, double abs_threshold, double rel_threshold, double interval):
         self.abs_threshold, self.rel_threshold, self.interval = abs_threshold, rel_threshold, interval
         self.buckets, self.lengths, self.recent = {}, [], deque()
-        self.next_cut = INFINITY
+        self.cut_from = INFINITY
 
     cdef int add(self, Pool pool, Worker worker) except -1:
         self.buckets[worker], self.bounds = Bucket(), None
@@ -83,14 +83,14 @@ cdef class Buckets(Selector):
         sent.bucket, sent.tokens, sent.time = self.buckets[worker], request.num_tokens, pool.gate.now
         self.recent.append(sent)
         sent.bucket.tokens += sent.tokens
-        self.next_cut = min(self.next_cut, sent.time + self.interval)
+        self.cut_from = min(self.cut_from, sent.time)
         return 0
 
     cdef int catch_up(self, double now) except -1:
         cdef Sent sent
-        if now >= self.next_cut:
-            self.lengths = sorted([sent.tokens for sent in self.recent])
-            self.bounds, self.next_cut = None, INFINITY
+        if self.cut_from <= now - self.interval:
+            self.lengths = sorted([sent.tokens for sent in self.recent if sent.time >= self.cut_from])
+            self.bounds, self.cut_from = None, INFINITY
         while self.recent and (len(self.recent) > MAX_REMEMBERED or (<Sent>self.recent[0]).time <= now - self.interval):
             sent = self.recent.popleft()
             sent.bucket.tokens -= sent.tokens
