@@ -14,9 +14,11 @@ class Fleet(Gate):
         registry: object,
         clock: Callable[[], float],
         seed: int,
+        *,
         chars_per_token: float,
         report_ttl: float,
         breaker: object,
+        count_event_copies: bool,
     ) -> Self: ...
     @property
     def registry(self) -> Any: ...

@@ -23,10 +23,11 @@ cdef class Deployment:
 
 @cython.final
 cdef class Fleet(Gate):
-    def __cinit__(self, registry, clock, uint64_t seed, double chars_per_token, double report_ttl, breaker):
+    def __cinit__(self, registry, clock, uint64_t seed, *, chars_per_token, report_ttl, breaker, count_event_copies):
         self.registry, self.clock, self.random_state = registry, clock, seed
         self.settings.chars_per_token = check_number(chars_per_token, "chars_per_token", 0.01, 1024)
-        self.settings.report_ttl = report_ttl
+        self.settings.report_ttl = check_number(report_ttl, "report_ttl")
+        self.settings.count_event_copies = check_flag(count_event_copies, "count_event_copies")
         if breaker is not None:
             self.settings.breaker = BreakerRule(
                 breaker.failure_threshold, breaker.success_threshold, breaker.trials, breaker.timeout

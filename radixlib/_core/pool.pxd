@@ -14,6 +14,7 @@ cdef struct Settings:
     double chars_per_token
     double report_ttl
     BreakerRule breaker
+    bint count_event_copies
 
 
 # The request that is being routed. Its router reuses it from call to call.

@@ -136,7 +136,7 @@ cdef class Pool:
 
     cdef int apply_events(self, Worker worker, list events) except -1:
         if self.announced is None:
-            self.announced = HeldBlocks()
+            self.announced = HeldBlocks(self.settings.count_event_copies)
         self.announced.apply(worker.slot, events)
         if self.index is None:
             return 0

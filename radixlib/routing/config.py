@@ -21,7 +21,7 @@ ConfigSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 
 MAX_FILE_BYTES = 16 * 2**20
 POLICY_KEYS: dict[str, Role] = {"policy": "regular", "prefill_policy": "prefill", "decode_policy": "decode"}
-OPTION_KEYS = ("seed", "chars_per_token", "report_ttl")
+OPTION_KEYS = ("seed", "chars_per_token", "report_ttl", "count_event_copies")
 WORKER_KEYS = ("url", "role", "model", "capacity", "bootstrap_port", "metadata")
 
 

@@ -12,8 +12,8 @@ from radixlib._core.arguments import brief
 from radixlib._specs import fold_name, unknown_name
 from radixlib.errors import ConfigError
 from radixlib.routing.config import POLICY_KEYS
+from radixlib.routing.ignored_flags import IGNORED_FLAGS
 from radixlib.routing.policy import find_policy
-from radixlib.routing.server_flags import SERVER_FLAGS
 
 # Each sets the option of this name on every policy of the launch line that has one.
 POLICY_OPTIONS = {
@@ -38,12 +38,20 @@ BREAKER_OPTIONS = {
     "cb-success-threshold": "success_threshold",
     "cb-timeout-duration-secs": "timeout",
 }
+# Other spellings that later releases accept.
+ALIASES = {
+    "cache-match-threshold": "cache-threshold",
+    "spill-abs-threshold": "balance-abs-threshold",
+    "spill-rel-threshold": "balance-rel-threshold",
+    "sticky-key-idle-secs": "max-idle-secs",
+    "sticky-sessions": "routing-key-override",
+}
 POLICY_FLAGS = {key.replace("_", "-"): key for key in POLICY_KEYS}
 SWITCHES = ("pd-disaggregation", "disable-circuit-breaker", "routing-key-override")
 WORKER_FLAGS = ("worker-urls", "prefill", "decode")
 LIGHTLLM_FLAG = "select-p-d-node-strategy"
 SINGLE_VALUED = (*POLICY_OPTIONS, *BREAKER_OPTIONS, *POLICY_FLAGS, LIGHTLLM_FLAG, "load-monitor-interval")
-KNOWN_FLAGS = frozenset([*SINGLE_VALUED, *SWITCHES, *WORKER_FLAGS, *SERVER_FLAGS])
+KNOWN_FLAGS = frozenset([*SINGLE_VALUED, *SWITCHES, *WORKER_FLAGS, *ALIASES, *IGNORED_FLAGS])
 
 GATEWAY_DEFAULT_POLICY = "cache_aware"
 POLLS_PER_REPORT_TTL = 3
@@ -58,7 +66,7 @@ def config_of_flags(args: Sequence[str] | str) -> dict[str, Any]:
     for flag, words in _split(args):
         if flag in WORKER_FLAGS:
             workers += _workers(flag, words)
-        elif flag in SERVER_FLAGS:
+        elif flag in IGNORED_FLAGS:
             ignored.append(f"--{flag}")
         elif len(words) != (flag in SINGLE_VALUED):
             raise ConfigError(f"--{flag} takes {'one value' if flag in SINGLE_VALUED else 'no value'}, not {words}")
@@ -72,7 +80,8 @@ def config_of_flags(args: Sequence[str] | str) -> dict[str, Any]:
     if "load-monitor-interval" in values:
         config["report_ttl"] = POLLS_PER_REPORT_TTL * _number("load-monitor-interval", values["load-monitor-interval"])
     if ignored:
-        warnings.warn(f"ignored flags that concern only a server: {' '.join(dict.fromkeys(ignored))}", stacklevel=3)
+        names = " ".join(dict.fromkeys(ignored))
+        warnings.warn(f"ignored flags that concern a server or have no counterpart in radixlib: {names}", stacklevel=3)
     return config
 
 
@@ -95,9 +104,9 @@ def _split(args: Sequence[str] | str) -> list[tuple[str, list[str]]]:
         if flag not in KNOWN_FLAGS:
             flag = flag.removeprefix("router-")
         if flag not in KNOWN_FLAGS:
-            error = unknown_name("flag", spelling, [f"--{known}" for known in KNOWN_FLAGS])
-            raise ConfigError(str(error).partition(" Known: ")[0])  # the whole list would bury the hint
-        flags.append((flag, [value] if equals else []))
+            unknown = unknown_name("flag", spelling, [f"--{known}" for known in KNOWN_FLAGS])
+            raise ConfigError(str(unknown).partition(" Known: ")[0])  # the whole list would bury the hint
+        flags.append((ALIASES.get(flag, flag), [value] if equals else []))
     if flags[0][1] and not LAUNCHER.fullmatch(" ".join(flags[0][1])):
         raise ConfigError(f"{flags[0][1][0]!r} is not a flag, and follows none")
     return flags[1:]

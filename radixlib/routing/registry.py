@@ -68,8 +68,10 @@ class PolicyRegistry:
         if role not in ROLES:
             raise ValueError(f"role must be 'regular', 'prefill' or 'decode', not {role!r}")
         policies = self._policies
-        keys = [(model, role), (None, role)] if role != "regular" else []
-        return next(policies[key] for key in [*keys, (model, "regular"), (None, "regular")] if key in policies)
+        for key in [(model, role)] if role == "regular" else [(model, role), (None, role), (model, "regular")]:
+            if key in policies:
+                return policies[key]
+        return policies[None, "regular"]
 
     def set_policy(self, policy: RoutingPolicySpec | None, *, model: str | None = None) -> None:
         """Replace the default policy, or that of `model`. None unsets it."""

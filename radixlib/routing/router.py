@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from radixlib._core.arguments import check_int, check_number
+from radixlib._core.arguments import check_int
 from radixlib._core.dispatch import Dispatcher
 from radixlib._core.event_types import KVEvent
 from radixlib._core.fleet import Fleet
@@ -27,7 +27,8 @@ class Router(Dispatcher):
     `policy` defaults to `least_delay`, and `prefill_policy` and `decode_policy` to `policy`. With the same `seed`
     and the same times from `clock` (in seconds), the same calls give the same choices. Text counts as one token for
     every `chars_per_token` characters. A load report is used for `report_ttl` seconds. A `circuit_breaker` of None
-    never takes a failing worker out.
+    never takes a failing worker out. With `count_event_copies`, a block that a worker announces twice takes two
+    removals to forget.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class Router(Dispatcher):
         chars_per_token: float = 4,
         report_ttl: float = 30,
         circuit_breaker: CircuitBreaker | None = DEFAULT_BREAKER,
+        count_event_copies: bool = False,
     ) -> None:
         if not callable(clock):
             raise TypeError(f"clock must be a function that returns seconds, not {clock!r}")
@@ -51,9 +53,10 @@ class Router(Dispatcher):
                 PolicyRegistry(policy, prefill=prefill_policy, decode=decode_policy),
                 clock,
                 random.Random(None if seed is None else check_int(seed, "seed", -(2**63))).getrandbits(64),
-                check_number(chars_per_token, "chars_per_token"),
-                check_number(report_ttl, "report_ttl"),
-                circuit_breaker,
+                chars_per_token=chars_per_token,
+                report_ttl=report_ttl,
+                breaker=circuit_breaker,
+                count_event_copies=count_event_copies,
             )
         )
 
@@ -76,7 +79,7 @@ class Router(Dispatcher):
     def from_args(
         cls, args: Sequence[str] | str, *, seed: int | None = None, clock: Callable[[], float] = time.monotonic
     ) -> Self:
-        """A router from the launch flags of SGLang's gateway. Flags that concern only a server give one warning."""
+        """A router from the launch flags of SGLang's gateway. Those that do not apply give one warning."""
         return cls.from_config(config_of_flags(args), seed=seed, clock=clock)
 
     @property

@@ -6,7 +6,7 @@ import tomllib
 import pytest
 
 from radixlib import ConfigError, Router
-from tests.routing.fleets import pick
+from tests.routing.fleets import Clock, pick
 
 TOML = """
 policy = "least_delay"
@@ -129,8 +129,17 @@ def test_lightllms_strategy_becomes_its_two_policies():
     assert (policies.prefill_policy.name, policies.decode_policy.name) == ("load_balanced_cache_aware", "adaptive_load")
 
 
-def test_routing_key_override_makes_any_policy_sticky():
-    router = Router.from_args("--policy round_robin --routing-key-override --worker-urls a b c")
+def test_a_report_outlasts_two_missed_polls():
+    clock = Clock()
+    router = Router.from_args("--worker-urls a --load-monitor-interval 2", clock=clock)
+    router.report_load("a", kv_usage=0.5)
+    for clock.now, usage in [(5.9, 0.5), (6, None)]:
+        assert router.worker("a").kv_usage == usage
+
+
+@pytest.mark.parametrize("flag", ["--routing-key-override", "--sticky-sessions"])
+def test_routing_key_override_makes_any_policy_sticky(flag):
+    router = Router.from_args(f"--policy round_robin {flag} --worker-urls a b c")
     assert [pick(router) for _ in range(3)] == list("abc")
     assert len({pick(router, routing_key="key") for _ in range(9)}) == 1
 

@@ -77,6 +77,13 @@ def test_announcements_outlive_a_change_of_policy_but_not_their_worker(router):
     assert matches(router, PROMPT) == {}
 
 
+@pytest.mark.parametrize(("count_event_copies", "expected"), [(False, {}), (True, {"a": 256})])
+def test_copies_of_a_block_are_counted_on_request(count_event_copies, expected):
+    router = fleet(count_event_copies=count_event_copies)
+    router.apply_events("a", [stored(), stored(), BlockRemoved([1])])
+    assert matches(router, PROMPT) == expected
+
+
 def test_an_ineligible_holder_is_passed_over(router):
     router.apply_events("a", [stored()])
     assert pick(router, PROMPT, exclude=["a"]) != "a"
