@@ -67,9 +67,12 @@ cdef tuple plain_score(object score):
     """As a tuple of exact ints and floats, whose comparison runs no user code and cannot fail."""
     cdef list parts = []
     for part in score if isinstance(score, tuple) else (score,):
-        if isinstance(part, (int, numbers.Integral, numpy.bool_)):
+        # One class a check: Cython drops an error that an abstract class raises inside a tuple of them.
+        if isinstance(part, float):
+            parts.append(float(part))
+        elif isinstance(part, int) or isinstance(part, numbers.Integral) or isinstance(part, numpy.bool_):
             parts.append(int(part))
-        elif isinstance(part, (float, numbers.Real)):
+        elif isinstance(part, numbers.Real):
             parts.append(float(part))
         else:
             raise TypeError(f"an eviction policy's priority must be a number or a tuple of numbers, not {brief(score)}")
