@@ -19,8 +19,8 @@ cdef class SlotPool:
     cdef void give(self, const uint32_t* slots, Py_ssize_t count) noexcept
     # The caller has made sure that there are enough.
     cdef void take(self, uint32_t* slots, Py_ssize_t count) noexcept
-    # Makes every slot free again, except those in the arrays `kept`.
-    cdef int refill(self, list kept) except -1
+    # Makes every slot free again, except those in the arrays `kept`, which may be None.
+    cdef void refill(self, list kept) noexcept
     # Raises unless each slot is either free or in exactly one of the arrays `owned`.
     cdef int check(self, list owned, str name) except -1
 

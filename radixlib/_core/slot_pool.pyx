@@ -3,7 +3,7 @@
 import numpy
 
 cimport cython
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
 from radixlib._core.keys cimport copy_slots, slots_data
 from radixlib._core.memory cimport deallocate, reallocate
@@ -48,20 +48,30 @@ cdef class SlotPool:
             slots[reused + i] = fresh + i
         self.untouched -= count - reused
 
-    cdef int refill(self, list kept) except -1:
-        if not kept:
-            self.untouched, self.returned_count = self.capacity, 0
-            return 0
-        free = numpy.setdiff1d(used_range(self), numpy.concatenate(kept)).astype(numpy.int32)
+    cdef void refill(self, list kept) noexcept:
+        cdef Py_ssize_t i, used = self.capacity - self.untouched
+        cdef const uint32_t* slots
         self.returned_count = 0
-        self.give(slots_data(free), len(free))
-        return 0
+        if not kept:
+            self.untouched = self.capacity
+            return
+        # The stack first serves as a table of which slots are kept, so that nothing is allocated.
+        memset(self.returned, 0, 4 * used)
+        for array in kept:
+            slots = slots_data(array)
+            for i in range(len(array)):
+                self.returned[slots[i] - self.first] = True
+        for i in range(used):
+            if not self.returned[i]:
+                self.returned[self.returned_count] = self.first + i
+                self.returned_count += 1
 
     cdef int check(self, list owned, str name) except -1:
         slots = numpy.sort(numpy.concatenate([copy_slots(self.returned, self.returned_count), *owned]))
         if not numpy.array_equal(slots, used_range(self)):
             lost = len(numpy.setdiff1d(used_range(self), slots))
-            raise RadixError(f"of the {name}, {lost} have no owner and {len(slots) - len(set(slots))} have two")
+            surplus = len(slots) - (self.capacity - self.untouched - lost)
+            raise RadixError(f"of the {name}, {lost} have no owner and {surplus} have two")
         return 0
 
 

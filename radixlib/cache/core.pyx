@@ -95,8 +95,8 @@ cdef class Core:
             kept, kept_on_host = prepare_reset(self.host)
         if store.managed:
             store.pool.refill(kept)
-            store.window_pool.refill([])
-            store.state_pool.refill([])
+            store.window_pool.refill(None)
+            store.state_pool.refill(None)
         else:
             freed = joined(store.slot_arrays())
             if kept:
