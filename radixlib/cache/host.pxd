@@ -13,6 +13,7 @@ cdef struct HostPart:
     int64_t failed_at   # when a write-back last failed; unless it is used again, the node is then simply dropped
     int32_t loads       # transfers to the device in flight
     bint writing        # `slots` are the target of a transfer in flight, so not yet a copy
+    bint joins_parent   # a lease grew it from its parent, so the two may merge once their copies have arrived
     bint awaits_child   # only during an eviction: a child is to be written back, so the node cannot go before it
 
 

@@ -76,6 +76,9 @@ cdef class Host(Layer):
             return False
         return self.has_copy(upper) == self.has_copy(lower)
 
+    cdef void merged(self, NodeId upper, NodeId lower) noexcept:
+        self.part(lower).joins_parent = self.part(upper).joins_parent
+
     cdef void trimming(self, NodeId node, Py_ssize_t pages) noexcept:
         cdef Span* slots = &self.part(node).slots
         if slots.length:

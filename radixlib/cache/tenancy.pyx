@@ -228,17 +228,17 @@ cdef void join_nodes(Tenancy tenancy, Py_ssize_t old_depth) noexcept:
     cdef Core core = tenancy.core
     cdef Store store = core.store
     cdef Py_ssize_t top = core.window.start_before(old_depth) if core.window is not None else old_depth
-    cdef int further = 2 if core.host is not None else 0  # nodes whose copies were still in flight last time
     cdef NodeId node = tenancy.node
     cdef CacheNode* record
     cdef CacheNode* parent
+    cdef bint joins
     while node != ROOT:
         record = store.at(node)
         parent = store.at(record.link.parent)
         if parent.link.depth < top:
-            if further == 0:
-                break
-            further -= 1
-        own = parent.link.depth - parent.link.length >= tenancy.own_from
-        if not ((own or parent.created == record.created) and store.merge(node)):
+            break
+        joins = parent.link.depth - parent.link.length >= tenancy.own_from or parent.created == record.created
+        if joins and core.host is not None:
+            core.host.part(node).joins_parent = True
+        if not (joins and store.merge(node)):
             node = record.link.parent

@@ -21,6 +21,7 @@ cdef class Transfer:
     cdef int64_t started
     cdef bint outlived_reset
     cdef bint ended
+    cdef bint reported         # a call that ended it but could not build its result may be repeated
 
 
 # Pins `nodes`, root first, and starts to copy those that the host has allotted slots for.

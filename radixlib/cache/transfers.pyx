@@ -7,6 +7,7 @@ from libc.string cimport memcpy
 
 from radixlib._core.keys cimport copy_slots, new_slots, slots_data
 from radixlib._core.spans cimport Span, span_append, span_reserve
+from radixlib._core.tree cimport NO_NODE
 from radixlib.cache.results cimport collect_freed
 from radixlib.cache.store cimport CacheNode, store_of
 
@@ -40,10 +41,13 @@ cdef object end_from_outside(Transfer transfer, bint succeeded):
         raise LockError("this Transfer belongs to no cache")
     transfer.store.mutex.acquire()
     try:
-        if transfer.ended:
+        if transfer.reported:
             raise LockError("this transfer has already ended")
-        end(transfer, succeeded)
-        return collect_freed(transfer.store)
+        if not transfer.ended:
+            end(transfer, succeeded)
+        freed = collect_freed(transfer.store)
+        transfer.reported = True
+        return freed
     finally:
         transfer.store.mutex.release()
 
@@ -190,7 +194,19 @@ cdef int end_write(Transfer transfer, bint succeeded) except -1:
             # What a request has used in the meantime stays on the device as well.
             if record.pins == 0 and record.device_children == 0 and record.last_access <= transfer.started:
                 store.demote(node)
+    elif not transfer.leaving:
+        for node in nodes:
+            join_neighbours(host, node)
     return 0
+
+
+cdef void join_neighbours(Host host, NodeId node) noexcept:
+    """Make the merges that the node's write held up. Each frees the upper node, so parents must come first."""
+    cdef NodeId child = host.tree.at(node).first_child
+    if host.part(node).joins_parent:
+        store_of(host).merge(node)
+    if child != NO_NODE and host.part(child).joins_parent:
+        store_of(host).merge(child)
 
 
 # From the host
