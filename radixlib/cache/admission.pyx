@@ -46,7 +46,9 @@ cdef int admit(Core core, Amounts wanted, Amounts aside) except -1:
 
 
 cdef int refuse(Py_ssize_t wanted, Py_ssize_t there, str unit) except -1:
-    raise CapacityError(f"no room for {wanted:,} {unit}: {max(0, there):,} can be had, after locks and any headroom")
+    raise CapacityError(
+        f"no room for {wanted:,} {unit}: {max(0, there):,} can be had, after leases, sessions, transfers and headroom"
+    )
 
 
 cdef int free_up(Core core, Amounts wanted) except -1:

@@ -125,6 +125,12 @@ cdef class Lease:
         """Unlock the shared pages and free the rest, unless a session keeps them. A second release does nothing."""
         if self.ledger is None:
             return
+        # The garbage collector can close a generator, and so run its clean-up, in the middle of another call.
+        if self.ledger.core.store.mutex.held_by_me():
+            if is_open(self):
+                self.ledger.put_off.append((self.tenancy, self.session))
+            self.tenancy = None
+            return
         self.ledger.enter()
         if is_open(self):
             self.ledger.release(self.tenancy, self.session)
@@ -135,12 +141,7 @@ cdef class Lease:
         return self
 
     def __exit__(self, kind, error, traceback):
-        # The garbage collector can close a generator, and with it this block, in the middle of another call.
-        if self.ledger is None or not self.ledger.core.store.mutex.held_by_me():
-            self.release()
-        elif is_open(self):
-            self.ledger.put_off.append((self.tenancy, self.session))
-            self.tenancy = None
+        self.release()
 
     def __del__(self):
         if is_open(self):

@@ -21,7 +21,7 @@ cdef class Ledger:
     cdef Core core
     cdef set tenancies    # of open leases, dropped leases and sessions
     cdef dict sessions
-    cdef list put_off     # (tenancy, session): releases that came in the middle of another call
+    cdef list put_off     # (tenancy, session) or (None, session): releases that came in the middle of another call
     cdef int64_t resets
 
     cdef int enter(self) except -1

@@ -8,6 +8,7 @@ from radixlib._core.tree cimport NodeId
 from radixlib.cache.admission cimport admit, free_up, taken_by_holding
 from radixlib.cache.core cimport Amounts
 from radixlib.cache.lookup cimport Found, cut_ends, find, refresh
+from radixlib.cache.recurrent cimport NO_STATE
 from radixlib.cache.store cimport Store
 from radixlib.cache.transfers cimport detached_slots, device_depth, start_load
 
@@ -22,7 +23,9 @@ cdef class Ledger:
         self.core.enter()
         while self.put_off:
             tenancy, session = self.put_off.pop()
-            if tenancy in self.tenancies:
+            if tenancy is None:
+                self.end_session(session)
+            elif tenancy in self.tenancies:
                 self.release(tenancy, session)
         return 0
 
@@ -39,8 +42,8 @@ cdef class Ledger:
             tenancy = resume(parked, resumed, terms)
             found.device = found.host = core.store.end_of(tenancy.node)
         else:
-            tenancy = begin(self, &found, terms, session)
-        tenancy.namespace, tenancy.priority = namespace, terms.priority
+            tenancy = begin(self, &found, namespace, terms, session)
+        tenancy.priority = terms.priority
         if session is not None:
             session.parked, session.in_turn = None, True
         refresh(core, &found, namespace, core.tokens.data, core.tokens.length // core.page_size, terms.count)
@@ -59,7 +62,7 @@ cdef class Ledger:
 
     cdef void end_session(self, Session session) noexcept:
         session.ended = True
-        if session.parked is not None:
+        if session.parked in self.tenancies:  # a reset may have come between
             self.release(session.parked, None)
             session.parked = None
 
@@ -100,12 +103,12 @@ cdef inline Amounts less(Amounts a, Amounts b) noexcept:
     return Amounts(a.pages - b.pages, a.window_pages - b.window_pages, a.states - b.states)
 
 
-cdef Tenancy begin(Ledger ledger, Found* found, Terms terms, Session session):
+cdef Tenancy begin(Ledger ledger, Found* found, object namespace, Terms terms, Session session):
     """A tenancy on the tree's match. It replaces what the session has parked, whose room it may use."""
     cdef Core core = ledger.core
     cdef Tenancy tenancy = Tenancy(), parked = session.parked if session is not None else None
     cdef Py_ssize_t pages = found.device.depth, cached = pages * core.page_size, room = first_room(core, cached, terms)
-    tenancy.core = core
+    tenancy.core, tenancy.namespace = core, namespace
     cdef Amounts aside, wanted = tenancy.demand(pages, room)
     if parked is not None:
         parked.let_go()
@@ -114,7 +117,7 @@ cdef Tenancy begin(Ledger ledger, Found* found, Terms terms, Session session):
         aside.pages += core.pages_for(terms.headroom)
         if parked is not None:
             aside = less(aside, parked.beyond(parked.shared * core.page_size))
-            aside.states -= core.states is not None
+            aside.states -= parked.state != NO_STATE
         admit(core, wanted, aside)
         tenancy.make_room(pages + wanted.pages, core.tokens.length - cached)
         cut_ends(core, found)
@@ -130,7 +133,8 @@ cdef Tenancy begin(Ledger ledger, Found* found, Terms terms, Session session):
     try:
         free_up(core, wanted)
     except BaseException:
-        ledger.release(tenancy, None)
+        # What still matches of the session's history stays safe while the turn waits for its room.
+        ledger.release(tenancy, session if parked is not None else None)
         raise
     tenancy.grow(room, core.tokens.data + cached, core.tokens.length - cached)
     return tenancy

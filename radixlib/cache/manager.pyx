@@ -90,7 +90,13 @@ cdef class CacheManager:
 
     def release_session(self, session):
         """End a session and give back what it keeps, as soon as its open lease is released. Unknown ones are ignored."""
-        cdef Ledger ledger = enter(self)
+        cdef Ledger ledger = ready(self)
+        if ledger.core.store.mutex.held_by_me():  # from a finalizer, as in `Lease.release`
+            ended = ledger.sessions.pop(hashable(session), None)
+            if ended is not None:
+                ledger.put_off.append((None, ended))
+            return
+        ledger.enter()
         try:
             ended = ledger.sessions.pop(hashable(session), None)
             if ended is not None:
