@@ -205,9 +205,10 @@ class Comparison:
         while remaining:
             victims = [page for page in legal() if page.slot in remaining]
             assert victims, f"{remaining} were freed, but the next to go is one of {legal()}"
-            remaining.remove(victims[0].slot)
-            self.model.leave_device(victims[0])
-            left.append(victims[0])
+            victim = min(victims, key=lambda page: remaining.index(page.slot))
+            remaining.remove(victim.slot)
+            self.model.leave_device(victim)
+            left.append(victim)
         return left
 
     def follow_layers(self, freed, window_pages=0, states=0):

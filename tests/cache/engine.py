@@ -54,6 +54,7 @@ class Engine:
             self.window,
             host_pages * page_size,
             first_slot=self.first_slot,
+            events=rng.random() < 0.25,
             window_capacity=self.window_pages * page_size,
             state_capacity=self.state_slots,
         )
@@ -188,9 +189,9 @@ class Engine:
             return
         request, drafts = self.rng.choice(ready), self.rng.randint(1, 5)
         self.grow(request, request.lease.reserve, drafts)
-        self.write(request, request.computed, [GARBAGE] * drafts)
         accepted = [self.rng.randint(0, 1) for _ in range(self.rng.randint(0, drafts))]
         assert self.call(request.lease.extend, accepted).tolist() == []
+        self.write(request, request.computed, [GARBAGE] * drafts)
         end = self.rng.randint(request.lease.committed, request.computed + len(accepted))
         self.call(request.lease.truncate, end)
         request.spell((request.tokens + accepted)[:end])
@@ -228,6 +229,7 @@ class Engine:
         return (self.kv, self.host) if transfer.to_host else (self.host, self.kv)
 
     def take_transfers(self):
+        self.call(self.manager.take_events)
         for transfer in self.call(self.manager.take_transfers):
             source, target = self.pools_of(transfer)
             target[transfer.target] = GARBAGE

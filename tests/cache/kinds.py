@@ -1,7 +1,7 @@
 """Every kind of cache and every eviction policy, for the tests that run over all of them."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from radixlib import CacheManager, EvictionPolicy, HostTier, RadixCache
 from radixlib.cache.eviction.policy import _CATALOG
@@ -31,8 +31,8 @@ class Kind:
     def cache(self, page_size=1, eviction="lru", window=4, host_size=64):
         return RadixCache(page_size, eviction, **self.options(window, host_size))
 
-    def manager(self, capacity, page_size=1, eviction="lru", window=4, host_size=64, **pools):
-        sizes = {"window_capacity": capacity, "state_capacity": 8} | pools
+    def manager(self, capacity, page_size=1, eviction="lru", window=4, host_size=64, **others):
+        sizes = {"window_capacity": capacity, "state_capacity": 8} | others
         if not self.window:
             del sizes["window_capacity"]
         if not self.recurrent:
@@ -66,3 +66,22 @@ def related_tokens(rng, known, page_size, longest=6):
     if not tokens or rng.random() < 0.6:
         tokens += [rng.randint(0, 2) for _ in range(rng.randint(0, longest * page_size))]
     return tokens[: 2 * longest * page_size]
+
+
+def store(cache, kind, tokens, first_slot=0, **options):
+    """Insert `tokens` with consecutive slots, and with all the window KV and state that the kind can take."""
+    pages = len(tokens) // cache.page_size
+    window = range(1000 + first_slot, 1000 + first_slot + pages) if kind.window else None
+    state = 2000 + first_slot if kind.recurrent else None
+    return cache.insert(tokens, range(first_slot, first_slot + pages), window_slots=window, state=state, **options)
+
+
+def settle(cache):
+    """Complete every new transfer, and return the results."""
+    return [transfer.complete() for transfer in cache.take_transfers()]
+
+
+def books(cache):
+    """All that `stats` says but the bytes, which a refused call may have grown."""
+    cache.check()
+    return replace(cache.stats(), bytes_used=0)
