@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks.measure import now
 from benchmarks.peers.harness import Sample
-from benchmarks.workloads import CACHE_CAPACITY, cache_workload
+from benchmarks.workloads import BLOCK_TOKENS, CACHE_CAPACITY, cache_workload
 from radixlib import CacheManager, RadixCache
 
 
@@ -125,16 +125,36 @@ def cache_cycles(cache: Driver) -> Sample:
     return Sample(costs, cache_workload().percent(sum(matches)))
 
 
+def _complete_transfers(manager: CacheManager) -> None:
+    for transfer in manager.take_transfers():
+        transfer.complete()
+
+
 def lease_cycles(page_size: int, form: str = "int32", **options: Any) -> Sample:
-    """Acquire, read the slots, commit and release, on a `CacheManager` with these options."""
+    """Acquire, read the slots, commit and release, on a `CacheManager` with these options.
+
+    A host tier also loads back and ends its transfers. A hybrid model can resume only where it was committed, so it
+    also commits where the prompt left the cached KV, and at its last whole block, where the trace's next turn resumes.
+    """
     manager = CacheManager(capacity=CACHE_CAPACITY, page_size=page_size, **options)
+    tiered, recurrent = "host" in options, "recurrent" in options
+    hybrid = recurrent or "window" in options
     workload, costs, hits = cache_workload(), [], 0
     for tokens in workload.prompts(form):
+        length = len(tokens)
         start = now()
+        while tiered and manager.load_back(tokens):
+            _complete_transfers(manager)
         with manager.acquire(tokens) as lease:
             hits += lease.cached_len
             _ = lease.slots
-            lease.commit(len(tokens))
+            if hybrid:
+                for position in (lease.branch_len, length - length % BLOCK_TOKENS):
+                    if position > lease.committed:
+                        lease.commit(position, checkpoint=recurrent)
+            lease.commit(length)
+        if tiered:
+            _complete_transfers(manager)
         costs.append((now() - start) / 1e3)
     manager.check()
     return Sample(costs, workload.percent(hits))
