@@ -15,7 +15,7 @@ cdef void widen_words(const void* source, int item_bytes, uint32_t* target, size
 # One unchained 64-bit digest for each of `count` consecutive blocks. The same in every process; not cryptographic.
 cdef void digest_blocks(const void* source, size_t block_bytes, size_t count, uint64_t* digests) noexcept nogil
 
-# The narrowest width, in bytes, that fits these characters of 2 or 4 bytes. If it is narrower, `target` gets them at it.
+# The narrowest width in bytes that fits these characters of 2 or 4 bytes. If it is narrower, `target` gets them at it.
 cdef int narrow_text(const void* source, int item_bytes, void* target, size_t count) noexcept nogil
 
 # The first index from `start`, wrapping round, at which `max(floors[i], dues[i] - paid)` is least. Needs `count` > 0.
