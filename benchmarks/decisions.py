@@ -101,7 +101,7 @@ def parse_options(argv: Sequence[str] | None) -> tuple[argparse.Namespace, bool]
     parser.add_argument("--capacity", nargs="+", type=parse_count, default=[10**6, 3 * 10**6], help="per worker")
     parser.add_argument("--load", nargs="+", type=int, default=[70, 90], help="round robin's load, in percent")
     parser.add_argument("--policy", nargs="+", default=[OURS, *RATIO_GOALS], help="name, or name:option=value")
-    parser.add_argument("--seeds", type=int, default=3, help="runs of each policy in each setting")
+    parser.add_argument("--seeds", type=int, default=1, help="runs in each setting, for policies that draw at random")
     options = parser.parse_args(argv)
     if options.seeds < 1:
         parser.error("--seeds must be at least 1")
