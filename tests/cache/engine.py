@@ -71,6 +71,7 @@ class Engine:
                     getattr(self, "reset" if self.rng.random() < 0.005 else self.rng.choice(self.STEPS))()
                 self.verify()
             self.drain()
+            self.audit()
         finally:
             self.manager.reset()
 
@@ -288,16 +289,19 @@ class Engine:
             starts_afresh = lease.source_state is not None and computed == lease.committed
             assert self.states[lease.source_state if starts_afresh else lease.state] == request.expected[computed - 1]
 
+    def end_all_transfers(self):
+        self.take_transfers()
+        self.transfers, self.abandoned = self.transfers + self.abandoned, []
+        while self.transfers:
+            self.end_transfer()
+
     def drain(self):
         manager, cache = self.manager, self.manager.cache
         while self.requests:
             self.release()
         self.end_session("a")
         self.end_session("b")
-        self.take_transfers()
-        self.transfers, self.abandoned = self.transfers + self.abandoned, []
-        while self.transfers:
-            self.end_transfer()
+        self.end_all_transfers()
         manager.check()
         assert manager.free_size + cache.total_size == manager.available_size == self.pages * self.page_size
         if self.kind.window:
@@ -305,3 +309,24 @@ class Engine:
             assert manager.window_available_size == self.window_pages * self.page_size
         if self.kind.recurrent:
             assert manager.state_free_count + cache.state_count == manager.state_available_count == self.state_slots
+
+    def insist(self, method, *args, **options):
+        """With no lease open, only a write-back can be in the way, and waiting for it must help."""
+        for _ in range(self.pages):
+            with contextlib.suppress(CapacityError):
+                return self.call(method, *args, **options)
+            self.end_all_transfers()
+        return self.call(method, *args, **options)
+
+    def audit(self):
+        """Read back what recent prompts left in either tier, and then take all the room there is."""
+        for tokens in self.prompts[-20:]:
+            self.insist(self.manager.load_back, [*tokens, 0])
+            self.end_all_transfers()
+            with self.insist(self.manager.acquire, [*tokens, 0], allocate=0) as lease:
+                request = Request(lease, None, None, [], lease.cached_len)
+                request.spell(tokens)
+                self.verify_reads(request)
+            self.end_all_transfers()
+        room = min(self.pages, self.window_pages) * self.page_size
+        self.insist(self.manager.acquire, [9] * room).release()

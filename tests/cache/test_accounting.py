@@ -154,7 +154,8 @@ def test_passing_namespaces_leave_nothing_behind():
     for salt in range(2000):
         cache.insert([1, 2], [0, 1], salt)
         cache.evict(2)
-        used.add(books(cache).bytes_used)
+        used.add(cache.stats().bytes_used)
+    cache.check()
     assert len(used) == 1
 
 

@@ -11,7 +11,7 @@ from radixlib._core.memory import fail_allocation
 from tests.cache.comparison import Comparison
 from tests.cache.effort import seeds
 from tests.cache.engine import Engine
-from tests.cache.kinds import KINDS, POLICIES, settle, store
+from tests.cache.kinds import KINDS, POLICIES, SHARING_KINDS, Kind, settle, store
 
 
 @contextlib.contextmanager
@@ -66,7 +66,7 @@ class FailingComparison(Comparison):
 class FailingEngine(Engine):
     """A call that fails may have evicted or started a write-back, but no slot is lost and every lease is right."""
 
-    fault = None
+    fault, failed = None, False
 
     def call(self, method, *args, **options):
         self.failed = False
@@ -104,7 +104,7 @@ def test_a_manager_stays_whole(kind, fault):
 
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("policy", ["lru", "slru-small", "user"])
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind.sharing], ids=str)
+@pytest.mark.parametrize("kind", SHARING_KINDS, ids=str)
 def test_a_call_that_frees_loses_no_slot_when_it_fails(kind, policy, fault):
     cache, back, flying = kind.cache(1, POLICIES[policy], host_size=20), [], []
 
@@ -131,6 +131,6 @@ def test_a_call_that_frees_loses_no_slot_when_it_fails(kind, policy, fault):
 
 @pytest.mark.parametrize("policy", POLICIES.values(), ids=POLICIES)
 def test_a_constructor_that_cannot_allocate_raises(policy):
-    kind, failures = KINDS[-3], []
+    kind, failures = Kind(True, True, "write_back"), []
     manager = until_it_works(failing_allocation, lambda: kind.manager(8, 1, policy), lambda: failures.append(1))
     assert failures and manager.free_size == 8

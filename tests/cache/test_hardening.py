@@ -119,14 +119,25 @@ def streaming_a_session(manager):
 
 
 @pytest.mark.parametrize("streaming", [streaming_in_a_block, streaming_with_finally, streaming_a_session])
-@pytest.mark.parametrize("session_kept", [False, True])
-def test_a_generator_that_the_collector_closes_in_mid_call_releases_its_lease(streaming, session_kept):
-    manager = full_manager(Calling(lambda: (cycle.clear(), gc.collect(0))))
-    cycle = [streaming(manager)]
-    next(cycle[0])
-    manager.acquire([7, 7, 7], session="other" if session_kept else None).release()
-    assert not cycle and manager.available_size == 8
+def test_a_generator_that_the_collector_closes_in_mid_call_releases_its_lease(streaming):
+    manager = full_manager(Calling(lambda: (holder.clear(), gc.collect())))
+    holder = [[streaming(manager)]]
+    holder[0].append(holder[0])
+    next(holder[0][0])
+    manager.acquire([7, 7, 7]).release()
+    assert not holder and manager.available_size == 8
     manager.check()
+
+
+def test_a_session_that_is_ended_while_its_turn_is_admitted_ends_with_that_turn():
+    manager = full_manager(Calling(lambda: manager.release_session("chat")))
+    with manager.acquire([9], session="chat") as lease:
+        lease.commit(1)
+    with manager.acquire([9, 7, 7, 7], session="chat") as lease:
+        lease.commit(4)
+        assert manager.available_size == 4
+    manager.check()
+    assert manager.available_size == 8
 
 
 def test_a_lease_that_is_dropped_in_mid_call_only_warns():

@@ -157,6 +157,13 @@ def test_an_edited_history_keeps_what_still_matches(edited_at, kept):
     assert serve(manager, [*range(edited_at), 99, 99, 99, 99], session="chat") == kept
 
 
+@pytest.mark.parametrize(("edited_at", "kept"), [(9, 9), (8, 8), (7, 0)])
+def test_an_edit_before_the_window_that_is_kept_starts_afresh(edited_at, kept):
+    manager = CacheManager(64, page_size=2, window=2, window_capacity=64, sharing=False)
+    serve(manager, range(9), session="chat")
+    assert serve(manager, [*range(edited_at), 99], session="chat") == kept
+
+
 def test_a_session_that_ends_during_its_turn_ends_with_the_lease():
     manager = CacheManager(16, page_size=4)
     with manager.acquire(range(6), session="chat") as lease:
