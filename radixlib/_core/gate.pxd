@@ -4,7 +4,8 @@ from radixlib._core.kernels cimport mix
 from radixlib._core.mutex cimport Mutex
 
 
-# Work that could not take the mutex, and waits for the next call that does.
+# Work that could not take the mutex, and waits for the next call that does. A subclass needs `cython.trashcan`, which
+# it cannot inherit, or freeing a long queue overflows the stack.
 cdef class Deferred:
     cdef Deferred next_deferred
 

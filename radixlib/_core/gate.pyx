@@ -6,7 +6,6 @@ from libc.math cimport INFINITY
 from radixlib._core.arguments cimport check_number
 
 
-@cython.trashcan(True)  # a long queue is freed without recursion
 cdef class Deferred:
     cdef int run(self) except -1:
         return 0

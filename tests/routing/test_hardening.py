@@ -8,7 +8,6 @@ import pickle
 import random
 import sys
 import threading
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -105,14 +104,22 @@ def test_ending_a_route_never_waits_for_another_threads_call():
     assert (router.stats().load, router.stats().failures) == (0, 1)
 
 
-def test_a_router_with_many_dropped_routes_is_freed():
-    router = fleet("random")
-    routes = [router.route(()) for _ in range(100_000)]
-    registry = weakref.ref(router.policies)
-    del routes, router
-    gc.collect()
-    gc.collect()
-    assert registry() is None
+def test_a_router_with_many_dropped_routes_is_freed_on_a_small_stack():
+    def drop():
+        router = fleet("random")
+        routes = [router.route(()) for _ in range(100_000)]
+        template = id(router.policies.default_policy), type(router.policies.default_policy)
+        del routes, router
+        gc.collect()
+        gc.collect()
+        return template in ((id(survivor), type(survivor)) for survivor in gc.get_objects())
+
+    stack_size = threading.stack_size(2**20)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            assert not pool.submit(drop).result()
+    finally:
+        threading.stack_size(stack_size)
 
 
 def test_routes_and_workers_outlive_their_router():
