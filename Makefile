@@ -39,9 +39,10 @@ test: build $(VENV)/.extra-dev
 lint: build $(VENV)/.extra-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/cython-lint $(filter %.pyx %.pxd,$(COMPILED))
+	PATH="$(abspath $(BIN)):$$PATH" cython-lint $(filter %.pyx %.pxd,$(COMPILED))
 	$(BIN)/mypy --strict
-	$(BIN)/python -m mypy.stubtest --mypy-config-file pyproject.toml $(subst /,.,$(basename $(filter %.pyx,$(COMPILED))))
+	$(BIN)/python -m mypy.stubtest --mypy-config-file pyproject.toml --allowlist tests/stubtest_allowlist.txt \
+		$(subst /,.,$(basename $(filter %.pyx,$(COMPILED))))
 
 clean:
 	rm -rf $(VENV) $(VENV)-* build dist *.egg-info

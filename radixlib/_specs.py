@@ -45,7 +45,7 @@ class PolicyCatalog(Generic[Policy]):
             raise ValueError(f"name must have a letter or digit, not {name!r}")
 
         def decorate(cls: PolicyClass) -> PolicyClass:
-            if not (isinstance(cls, type) and issubclass(cls, self._base)):
+            if self._base not in getattr(cls, "__mro__", ()):
                 raise TypeError(f"{self._kind} {name!r} must be a subclass of {self._base.__name__}, not {cls!r}")
             _, holder = self._entries.setdefault(fold_name(name), (name, cls))
             # A module that is reloaded, or a notebook cell that runs again, redefines its own class.

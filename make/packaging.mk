@@ -1,0 +1,30 @@
+SANITIZED := build/sanitize
+SANITIZE_FLAGS := -O1 -g1 -fno-omit-frame-pointer -fno-wrapv -fsanitize=address,undefined -fno-sanitize-recover=all
+# CPython itself is not instrumented and never frees everything, so leaks are left to the soak benchmark.
+SANITIZED_PYTEST = cd $(SANITIZED) && LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 PYTHONMALLOC=malloc \
+	RADIXLIB_PORTABLE=$(1) $(abspath $(BIN))/python -m pytest --quiet --capture=sys -p no:cacheprovider $(ARGS)
+
+.PHONY: sanitize sanitize-build sanitize-vector sanitize-portable test-install
+
+# In a copy of the tree, so that the checkout's own extensions stay as they are. It needs gcc on Linux.
+sanitize-build: build $(VENV)/.extra-dev
+	mkdir -p $(SANITIZED)
+	cd $(SANITIZED) && rm -rf tests docs
+	tar --create --exclude '*.so' --exclude __pycache__ radixlib tests docs benchmarks setup.py pyproject.toml README.md \
+		| tar --extract --directory $(SANITIZED)
+	cd $(SANITIZED) && CFLAGS="$(SANITIZE_FLAGS)" $(abspath $(BIN))/python setup.py --quiet build_ext --inplace
+
+sanitize-vector: sanitize-build
+	$(call SANITIZED_PYTEST,0)
+
+sanitize-portable: sanitize-build
+	$(call SANITIZED_PYTEST,1)
+
+sanitize:
+	$(MAKE) --jobs 2 --output-sync sanitize-vector sanitize-portable
+
+# FROM is any of: wheel (built from the sdist), sdist, git.
+FROM ?= wheel
+test-install: $(VENV)/.extra-dev
+	$(BIN)/python tests/check_install.py $(FROM)

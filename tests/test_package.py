@@ -1,0 +1,77 @@
+"""The shape of the package: which way imports point, and what is public."""
+
+import importlib
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SOURCE = Path(__file__).resolve().parents[1] / "radixlib"
+SHARED = {"errors", "events", "_specs", "_types"}
+# "" is the package itself, with the public names.
+MAY_IMPORT = {
+    "_core": set(),
+    "cache": {"_core"},
+    "routing": {"_core"},
+    "gateway": {"_core"},
+    "integrations": {"", "_core", "cache", "routing", "gateway"},
+    "replay": {"", "gateway"},
+    "cli": {"", "replay", "integrations"},
+}
+PUBLIC_MODULES = [
+    "radixlib",
+    "radixlib.events",
+    "radixlib.gateway",
+    "radixlib.replay",
+    "radixlib.integrations.kv_events",
+    "radixlib.integrations.subscriber",
+]
+
+
+def parts_imported_by(path):
+    text = path.read_text(encoding="utf-8")
+    assert not re.search(r"^\s*from \.", text, re.MULTILINE), f"{path} has a relative import"
+    return set(re.findall(r"^\s*(?:from|import|cimport) radixlib\.?(\w*)", text, re.MULTILINE))
+
+
+@pytest.mark.parametrize("part", MAY_IMPORT)
+def test_imports_point_one_way(part):
+    paths = [path for path in [*SOURCE.glob(f"{part}.py"), *SOURCE.glob(f"{part}/**/*")] if path.is_file()]
+    sources = [path for path in paths if path.suffix in (".py", ".pyx", ".pxd")]
+    assert sources
+    for path in sources:
+        assert parts_imported_by(path) <= MAY_IMPORT[part] | SHARED | {part}, path
+
+
+def test_every_part_has_a_place_in_that_order():
+    parts = {path.stem for path in SOURCE.iterdir() if path.suffix == ".py" or (path / "__init__.py").exists()}
+    assert parts - {"__init__", "__main__"} <= SHARED | set(MAY_IMPORT)
+
+
+def test_importing_loads_no_extra(child_environment):
+    script = "import sys, radixlib; print(*{name.split('.')[0] for name in sys.modules})"
+    loaded = subprocess.run([sys.executable, "-c", script], env=child_environment, capture_output=True, text=True)
+    assert "numpy" in loaded.stdout.split()
+    assert not {"msgspec", "zmq", "matplotlib", "ray", "torch", "tqdm", "aiohttp"} & set(loaded.stdout.split())
+
+
+def is_documented(thing):
+    """Cython puts a signature where a docstring would be, and dataclasses do the same."""
+    doc = inspect.getdoc(thing) or ""
+    return bool(doc) and not re.fullmatch(r"[\w.]+\(.*\)", doc, re.DOTALL)
+
+
+@pytest.mark.parametrize("module_name", PUBLIC_MODULES)
+def test_every_public_name_has_a_docstring(module_name):
+    module = importlib.import_module(module_name)
+    things = {name: getattr(module, name) for name in module.__all__}
+    things = {name: thing for name, thing in things.items() if inspect.isclass(thing) or inspect.isroutine(thing)}
+    for name, cls in list(things.items()):
+        for member, thing in vars(cls).items() if inspect.isclass(cls) else ():
+            if not member.startswith("_") and (inspect.isroutine(thing) or isinstance(thing, property)):
+                things[f"{name}.{member}"] = getattr(cls, member)
+    assert things
+    assert [name for name, thing in things.items() if not is_documented(thing)] == []
