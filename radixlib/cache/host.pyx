@@ -102,7 +102,8 @@ cdef class Host(Layer):
             if self.tree.at(node).serial:
                 part = self.part(node)
                 copied += self.has_copy(node) * part.slots.length
-                expect(part.slots.length in (0, <unsigned int>self.tree.at(node).length), "a host copy has every page", node)
+                expect(part.slots.length in (0, <unsigned int>self.tree.at(node).length),
+                       "a host copy has every page", node)
                 expect(self.has_copy(node) or not store_of(self).on_host_only(node), "a node is in some tier", node)
                 expect(store_of(self).at(node).pins or not (part.writing or part.loads), "a transfer pins", node)
                 expect(self.heap.holds(node) == is_evictable(self, node), "unlocked host leaves are ranked", node)

@@ -89,7 +89,7 @@ cdef class CacheManager:
             ledger.core.leave()
 
     def release_session(self, session):
-        """End a session and give back what it keeps, as soon as its open lease is released. Unknown ones are ignored."""
+        """End a session and give back what it keeps, once its open lease is released. Unknown ones are ignored."""
         cdef Ledger ledger = ready(self)
         if ledger.core.store.mutex.held_by_me():  # from a finalizer, as in `Lease.release`
             ended = ledger.sessions.pop(hashable(session), None)

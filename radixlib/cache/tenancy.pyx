@@ -6,7 +6,7 @@ cimport cython
 
 from radixlib._core.keys cimport MAX_LENGTH, copy_slots, new_slots, slots_data
 from radixlib._core.slot_pool cimport SlotPool
-from radixlib._core.spans cimport span_append, span_drop_back, span_drop_front, span_free, span_reserve
+from radixlib._core.spans cimport span_append, span_drop_front, span_free, span_reserve
 from radixlib._core.tree cimport ROOT
 from radixlib.cache.admission cimport admit, free_up
 from radixlib.cache.insertion cimport Differences, Insertion, apply, compare, locate
@@ -84,7 +84,8 @@ cdef class Tenancy:
         give_from_end(&self.slots, self.core.store.pool, freed.pages)
         give_from_end(&self.window, self.core.store.window_pool, freed.window_pages)
         self.tail.length -= max(0, self.length - count)
-        self.committed, self.length, self.room = min(self.committed, count), min(self.length, count), min(self.room, count)
+        self.committed, self.length = min(self.committed, count), min(self.length, count)
+        self.room = min(self.room, count)
 
     cdef Amounts beyond(self, Py_ssize_t count) noexcept:
         cdef Py_ssize_t pages = max(0, <Py_ssize_t>self.slots.length - self.core.pages_for(count))

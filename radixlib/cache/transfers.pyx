@@ -286,7 +286,9 @@ cdef void detach_transfers(Host host) noexcept:
 cdef object detached_host_slots(Host host, Transfer excepted):
     """Each slot once, though two loads may read the same page."""
     cdef Transfer transfer
-    arrays = [transfer.host_slots for transfer in host.in_flight if transfer.outlived_reset and transfer is not excepted]
+    arrays = [
+        transfer.host_slots for transfer in host.in_flight if transfer.outlived_reset and transfer is not excepted
+    ]
     return numpy.unique(numpy.concatenate([new_slots(0), *arrays]))
 
 

@@ -135,7 +135,8 @@ cdef Sizes sizes_of(Core core) noexcept:
     )
     # What a host eviction has freed stays the cache's until an EvictResult hands it back.
     if core.window is not None:
-        now.window = (core.window.held_pages + (0 if store.managed else store.window_pool.free_count())) * core.page_size
+        now.window = core.window.held_pages + (0 if store.managed else store.window_pool.free_count())
+        now.window *= core.page_size
     if core.states is not None:
         now.states = core.states.held + (0 if store.managed else store.state_pool.free_count())
     if core.host is not None:

@@ -65,7 +65,8 @@ cdef class Window(Layer):
             held = first_held(self, end.node)
             first = max(held, depth)
             if first < end.depth:
-                memcpy(slots + (first - depth), self.part(end.node).slots.data + (first - held), 4 * (end.depth - first))
+                memcpy(slots + (first - depth), self.part(end.node).slots.data + (first - held),
+                       4 * (end.depth - first))
             end = store_of(self).end_of(self.tree.at(end.node).parent)
 
     cdef int make_room(self, NodeId end, Py_ssize_t depth) except -1:
