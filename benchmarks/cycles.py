@@ -133,12 +133,11 @@ def _complete_transfers(manager: CacheManager) -> None:
 def lease_cycles(page_size: int, form: str = "int32", **options: Any) -> Sample:
     """Acquire, read the slots, commit and release, on a `CacheManager` with these options.
 
-    A host tier also loads back and ends its transfers. A hybrid model can resume only where it was committed, so it
-    also commits where the prompt left the cached KV, and at its last whole block, where the trace's next turn resumes.
+    A host tier also loads back and ends its transfers. Recurrent state is checkpointed where the prompt left the cached
+    KV, and at its last whole block, where the trace's next turn resumes.
     """
     manager = CacheManager(capacity=CACHE_CAPACITY, page_size=page_size, **options)
     tiered, recurrent = "host" in options, "recurrent" in options
-    hybrid = recurrent or "window" in options
     workload, costs, hits = cache_workload(), [], 0
     for tokens in workload.prompts(form):
         length = len(tokens)
@@ -148,10 +147,10 @@ def lease_cycles(page_size: int, form: str = "int32", **options: Any) -> Sample:
         with manager.acquire(tokens) as lease:
             hits += lease.cached_len
             _ = lease.slots
-            if hybrid:
+            if recurrent:
                 for position in (lease.branch_len, length - length % BLOCK_TOKENS):
                     if position > lease.committed:
-                        lease.commit(position, checkpoint=recurrent)
+                        lease.commit(position, checkpoint=True)
             lease.commit(length)
         if tiered:
             _complete_transfers(manager)
