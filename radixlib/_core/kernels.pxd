@@ -12,6 +12,10 @@ cdef uint64_t narrow_words(const uint64_t* source, uint32_t* target, size_t coun
 # Values of 1, 2 or 4 bytes, as words.
 cdef void widen_words(const void* source, int item_bytes, uint32_t* target, size_t count) noexcept nogil
 
+# How many of the `count` > 0 words count up from the first; and the reverse.
+cdef size_t run_length(const uint32_t* words, size_t count) noexcept nogil
+cdef void fill_run(uint32_t* target, uint32_t first, size_t count) noexcept nogil
+
 # One unchained 64-bit digest for each of `count` consecutive blocks. The same in every process; not cryptographic.
 cdef void digest_blocks(const void* source, size_t block_bytes, size_t count, uint64_t* digests) noexcept nogil
 

@@ -16,6 +16,8 @@ cdef extern from "simd.h" nogil:
         void (*digest)(const uint8_t*, size_t, size_t, uint64_t*) noexcept nogil
         int (*narrow_text)(const void*, int, void*, size_t) noexcept nogil
         size_t (*least_owed)(const int32_t*, const int32_t*, int32_t, size_t, size_t) noexcept nogil
+        size_t (*run_length)(const uint32_t*, size_t) noexcept nogil
+        void (*fill_run)(uint32_t*, uint32_t, size_t) noexcept nogil
 
     rx_kernels rx_choose(bint portable)
 
@@ -43,6 +45,14 @@ cdef uint64_t narrow_words(const uint64_t* source, uint32_t* target, size_t coun
 
 cdef void widen_words(const void* source, int item_bytes, uint32_t* target, size_t count) noexcept nogil:
     chosen.widen(source, item_bytes, target, count)
+
+
+cdef size_t run_length(const uint32_t* words, size_t count) noexcept nogil:
+    return chosen.run_length(words, count)
+
+
+cdef void fill_run(uint32_t* target, uint32_t first, size_t count) noexcept nogil:
+    chosen.fill_run(target, first, count)
 
 
 cdef void digest_blocks(const void* source, size_t block_bytes, size_t count, uint64_t* digests) noexcept nogil:

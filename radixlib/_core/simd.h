@@ -58,6 +58,22 @@ static inline uint64_t rx_mix(uint64_t x) {
             memcpy(out, in, 4 * n);                                                             \
     }
 
+/* Runs of consecutive values: how far the first one goes, and writing one out. */
+#define RX_DEFINE_RUNS(LINKAGE, path)                                                           \
+    LINKAGE size_t rx_run_length_##path(const uint32_t *in, size_t n) {                         \
+        size_t i = 1;                                                                           \
+        for (; i + 64 <= n; i += 64) {                                                          \
+            uint32_t broken = 0, first = in[0] + (uint32_t)i;                                   \
+            for (uint32_t j = 0; j < 64; j++) broken |= in[i + j] ^ (first + j);                \
+            if (broken) break;                                                                  \
+        }                                                                                       \
+        while (i < n && in[i] == in[0] + (uint32_t)i) i++;                                      \
+        return i;                                                                               \
+    }                                                                                           \
+    LINKAGE void rx_fill_run_##path(uint32_t *out, uint32_t first, size_t n) {                  \
+        for (size_t i = 0; i < n; i++) out[i] = first++;                                        \
+    }
+
 /* Text of 2 or 4 bytes a character, at the narrowest width that fits it. `out` is written only if that is narrower. */
 #define RX_DEFINE_NARROW_TEXT(LINKAGE, path)                                                    \
     LINKAGE int rx_narrow_text_##path(const void *in, int bytes, void *__restrict out, size_t n) { \
@@ -143,6 +159,7 @@ static inline uint64_t rx_sum_portable(const uint8_t *in, size_t bytes) {
 
 RX_DEFINE_PASSES(static, portable)
 RX_DEFINE_DIGEST(static, portable)
+RX_DEFINE_RUNS(static, portable)
 RX_DEFINE_NARROW_TEXT(static, portable)
 RX_DEFINE_LEAST_OWED(static, portable)
 
@@ -185,6 +202,7 @@ RX_AVX2 inline uint64_t rx_sum_avx2(const uint8_t *in, size_t bytes) {
 
 RX_DEFINE_PASSES(RX_AVX2, avx2)
 RX_DEFINE_DIGEST(RX_AVX2, avx2)
+RX_DEFINE_RUNS(RX_AVX2, avx2)
 RX_DEFINE_NARROW_TEXT(RX_AVX2, avx2)
 RX_DEFINE_LEAST_OWED(RX_AVX2, avx2)
 #endif
@@ -199,11 +217,14 @@ typedef struct {
     void (*digest)(const uint8_t *, size_t, size_t, uint64_t *);
     int (*narrow_text)(const void *, int, void *, size_t);
     size_t (*least_owed)(const int32_t *, const int32_t *, int32_t, size_t, size_t);
+    size_t (*run_length)(const uint32_t *, size_t);
+    void (*fill_run)(uint32_t *, uint32_t, size_t);
 } rx_kernels;
 
 #define RX_KERNELS(path) \
     ((rx_kernels){#path, rx_mismatch_##path, rx_or32_##path, rx_copy32_##path, rx_narrow_##path, \
-                  rx_widen_##path, rx_digest_##path, rx_narrow_text_##path, rx_least_owed_##path})
+                  rx_widen_##path, rx_digest_##path, rx_narrow_text_##path, rx_least_owed_##path, \
+                  rx_run_length_##path, rx_fill_run_##path})
 
 static rx_kernels rx_choose(int portable) {
     for (uint64_t i = 0; i < RX_SEGMENT / 4; i++) rx_secret[i % 2][i / 2] = rx_mix((i + 1) * 0x9E3779B97F4A7C15ULL);

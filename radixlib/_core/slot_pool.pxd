@@ -1,6 +1,8 @@
 cimport cython
 from libc.stdint cimport uint32_t
 
+from radixlib._core.spans cimport Span
+
 
 # Free slots. With a capacity, it owns the slots `first` to `first + capacity - 1` and hands them out. With none, it
 # only collects slots that are on their way back to the caller.
@@ -17,6 +19,7 @@ cdef class SlotPool:
     # Room to hold `count` slots in all, after which `give` cannot fail. A pool with a capacity always has it.
     cdef int reserve(self, Py_ssize_t count) except -1
     cdef void give(self, const uint32_t* slots, Py_ssize_t count) noexcept
+    cdef void give_last(self, const Span* slots, Py_ssize_t count) noexcept
     # The caller has made sure that there are enough.
     cdef void take(self, uint32_t* slots, Py_ssize_t count) noexcept
     # Makes every slot free again, except those in the arrays `kept`, which may be None.
@@ -26,3 +29,7 @@ cdef class SlotPool:
 
     cdef inline Py_ssize_t free_count(self) noexcept:
         return self.untouched + self.returned_count
+
+
+# The span as a new int32 array.
+cdef object array_of(const Span* slots)

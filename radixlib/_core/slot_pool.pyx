@@ -5,8 +5,10 @@ import numpy
 cimport cython
 from libc.string cimport memcpy, memset
 
-from radixlib._core.keys cimport copy_slots, slots_data
+from radixlib._core.kernels cimport fill_run
+from radixlib._core.keys cimport copy_slots, new_slots, slots_data
 from radixlib._core.memory cimport deallocate, reallocate
+from radixlib._core.spans cimport span_read
 
 from radixlib.errors import RadixError
 
@@ -32,20 +34,24 @@ cdef class SlotPool:
         return 0
 
     cdef void give(self, const uint32_t* slots, Py_ssize_t count) noexcept:
+        cdef Span borrowed = Span(<uint32_t*>slots, count, 0)
+        self.give_last(&borrowed, count)
+
+    cdef void give_last(self, const Span* slots, Py_ssize_t count) noexcept:
         if self.free_count() + count > self.room:
             raise RadixError(f"{count} slots were freed into a pool with room for {self.room - self.free_count()}")
         if count:
-            memcpy(self.returned + self.returned_count, slots, 4 * count)
+            span_read(slots, slots.length - count, count, self.returned + self.returned_count)
             self.returned_count += count
 
     cdef void take(self, uint32_t* slots, Py_ssize_t count) noexcept:
-        cdef Py_ssize_t i, reused = min(count, self.returned_count)
+        cdef Py_ssize_t reused = min(count, self.returned_count)
         cdef uint32_t fresh = self.first + self.capacity - self.untouched
         if reused:
             self.returned_count -= reused
             memcpy(slots, self.returned + self.returned_count, 4 * reused)
-        for i in range(count - reused):
-            slots[reused + i] = fresh + i
+        if count > reused:
+            fill_run(slots + reused, fresh, count - reused)
         self.untouched -= count - reused
 
     cdef void refill(self, list kept) noexcept:
@@ -77,3 +83,9 @@ cdef class SlotPool:
 
 cdef object used_range(SlotPool pool):
     return numpy.arange(pool.first, pool.first + pool.capacity - pool.untouched)
+
+
+cdef object array_of(const Span* slots):
+    array = new_slots(slots.length)
+    span_read(slots, 0, slots.length, slots_data(array))
+    return array

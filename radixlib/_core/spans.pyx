@@ -1,17 +1,34 @@
-"""Growable runs of words: the storage of keys and slots."""
+"""Growable rows of words: the storage of keys and slots."""
 
-from libc.stdint cimport UINT32_MAX
 from libc.string cimport memcpy, memmove
 
-from radixlib._core.memory cimport deallocate, reallocate, shrink
+from radixlib._core.kernels cimport fill_run, run_length
+from radixlib._core.memory cimport allocate, deallocate, reallocate, shrink
 
 
-# Slack below this many words is not worth a call to the allocator.
-cdef size_t SMALL_SLACK = 64
+cdef enum:
+    SMALL_SLACK = 64      # words that are not worth a call to the allocator
+    SHORTEST_PACKED = 256
+    SHORTEST_MEAN_RUN = 32
+    MOST_RUNS = 1024
+
+
+# A packed span's block starts with the number of its runs, where the other form has its capacity.
+cdef struct Run:
+    uint32_t first
+    uint32_t length
 
 
 cdef inline uint32_t* block_of(const Span* span) noexcept:
-    return span.data - span.skipped - 1 if span.data != NULL else NULL
+    if span.data == NULL:
+        return NULL
+    return span.data - 1 if is_packed(span) else span.data - span.skipped - 1
+
+
+cdef size_t span_capacity(const Span* span) noexcept:
+    if span.data == NULL:
+        return 0
+    return block_of(span)[0] * (2 if is_packed(span) else 1)
 
 
 cdef inline void adopt_block(Span* span, void* block, size_t capacity) noexcept:
@@ -20,6 +37,8 @@ cdef inline void adopt_block(Span* span, void* block, size_t capacity) noexcept:
 
 
 cdef int span_reserve(Span* span, size_t extra) except -1:
+    if is_packed(span):
+        return unpack(span, extra)
     cdef size_t needed = <size_t>span.skipped + span.length + extra
     if needed <= span_capacity(span):
         return 0
@@ -38,6 +57,21 @@ cdef int span_append(Span* span, const uint32_t* words, size_t count) except -1:
     return 0
 
 
+cdef int span_append_part(Span* span, const Span* source, size_t start, size_t count) except -1:
+    if count:
+        span_reserve(span, count)
+        span_read(source, start, count, span.data + span.length)
+        span.length += count
+    return 0
+
+
+cdef void span_read(const Span* span, size_t start, size_t count, uint32_t* target) noexcept:
+    if is_packed(span):
+        read_runs(span, start, count, target)
+    elif count:
+        memcpy(target, span.data + start, 4 * count)
+
+
 cdef void give_back_slack(Span* span) noexcept:
     cdef uint32_t* block = block_of(span)
     cdef size_t used
@@ -53,13 +87,17 @@ cdef void give_back_slack(Span* span) noexcept:
 
 
 cdef void span_drop_back(Span* span, size_t count) noexcept:
-    if count:
+    if is_packed(span):
+        drop_runs(span, 0, count)
+    elif count:
         span.length -= count
         give_back_slack(span)
 
 
 cdef void span_drop_front(Span* span, size_t count) noexcept:
-    if count:
+    if is_packed(span):
+        drop_runs(span, count, 0)
+    elif count:
         span.data += count
         span.skipped += count
         span.length -= count
@@ -70,3 +108,66 @@ cdef void span_free(Span* span) noexcept:
     if span.data != NULL:
         deallocate(block_of(span))
     span[0] = Span(NULL, 0, 0)
+
+
+# The packed form
+
+
+cdef int span_pack(Span* span, const uint32_t* words, size_t count) except -1:
+    cdef Run runs[MOST_RUNS]
+    cdef size_t found = 0, done = 0
+    if count < SHORTEST_PACKED:
+        return span_append(span, words, count)
+    while done < count:
+        if found == MOST_RUNS or found > done // SHORTEST_MEAN_RUN + 16:
+            return span_append(span, words, count)
+        runs[found] = Run(words[done], run_length(words + done, count - done))
+        done += runs[found].length
+        found += 1
+    cdef uint32_t* block = <uint32_t*>allocate(4 + found * sizeof(Run))
+    block[0] = found
+    memcpy(block + 1, runs, found * sizeof(Run))
+    span[0] = Span(block + 1, count, UINT32_MAX)
+    return 0
+
+
+cdef int unpack(Span* span, size_t extra) except -1:
+    cdef Span plain = Span(NULL, 0, 0)
+    span_reserve(&plain, span.length + extra)
+    span_append_part(&plain, span, 0, span.length)
+    span_free(span)
+    span[0] = plain
+    return 0
+
+
+cdef void read_runs(const Span* span, size_t start, size_t count, uint32_t* target) noexcept:
+    """From the back, since it is tails that are read in small pieces."""
+    cdef const Run* run = <const Run*>span.data + block_of(span)[0]
+    cdef size_t first, stop = start + count, run_start = span.length
+    while stop > start:
+        run -= 1
+        run_start -= run.length
+        if run_start < stop:
+            first = max(start, run_start)
+            fill_run(target + (first - start), run.first + (first - run_start), stop - first)
+            stop = first
+
+
+cdef void drop_runs(Span* span, size_t front, size_t back) noexcept:
+    cdef Run* runs = <Run*>span.data
+    cdef size_t first = 0, last = block_of(span)[0] - 1
+    span.length -= front + back
+    if span.length == 0:
+        span_free(span)
+        return
+    while back >= runs[last].length:
+        back -= runs[last].length
+        last -= 1
+    runs[last].length -= back
+    while front >= runs[first].length:
+        front -= runs[first].length
+        first += 1
+    runs[first] = Run(runs[first].first + front, runs[first].length - front)
+    if first:
+        memmove(runs, runs + first, (last + 1 - first) * sizeof(Run))
+    block_of(span)[0] = last + 1 - first

@@ -6,7 +6,15 @@ from libc.string cimport memcmp, memcpy, memset
 
 from radixlib._core.kernels cimport digest_blocks, mismatch, mix
 from radixlib._core.memory cimport allocate_zeroed, deallocate, reallocate
-from radixlib._core.spans cimport span_append, span_capacity, span_drop_back, span_drop_front, span_free, span_reserve
+from radixlib._core.spans cimport (
+    span_append,
+    span_append_part,
+    span_capacity,
+    span_drop_back,
+    span_drop_front,
+    span_free,
+    span_reserve,
+)
 
 from radixlib.errors import RadixError
 
@@ -129,9 +137,9 @@ cdef class Tree:
                 whole = lane_of(self, node, i)
                 upper_words = words_before_tail(self, whole, i, tail)
                 if 2 * upper_words <= whole.length:
-                    span_append(&copies[i], whole.data, upper_words)
+                    span_append_part(&copies[i], whole, 0, upper_words)
                 else:
-                    span_append(&copies[i], whole.data + upper_words, whole.length - upper_words)
+                    span_append_part(&copies[i], whole, upper_words, whole.length - upper_words)
         except BaseException:
             for i in range(self.lane_count):
                 span_free(&copies[i])
@@ -167,7 +175,7 @@ cdef class Tree:
         for i in range(self.lane_count):
             head, tail = lane_of(self, parent, i), lane_of(self, node, i)
             if head.length:
-                span_append(head, tail.data, tail.length)
+                span_append_part(head, tail, 0, tail.length)
                 head[0], tail[0] = tail[0], head[0]
         lower.length += self.at(parent).length
         take_place(self, parent, node)

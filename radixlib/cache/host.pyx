@@ -2,7 +2,7 @@
 
 cimport cython
 
-from radixlib._core.keys cimport copy_slots
+from radixlib._core.slot_pool cimport array_of
 from radixlib._core.spans cimport span_free
 from radixlib._core.tree cimport NO_NODE
 from radixlib.cache.store cimport HOST, CacheNode, Store, expect, store_of
@@ -43,7 +43,7 @@ cdef class Host(Layer):
             for layer in store_of(self).layers:
                 (<Layer>layer).arrived(node, HOST)
         else:
-            self.pool.give(part.slots.data, part.slots.length)
+            self.pool.give_last(&part.slots, part.slots.length)
             span_free(&part.slots)
 
     cdef void drop_descendants(self, NodeId top) noexcept:
@@ -57,7 +57,7 @@ cdef class Host(Layer):
 
     cdef list slot_arrays(self):
         cdef NodeId node
-        return [copy_slots(self.part(node).slots.data, self.part(node).slots.length) for node in range(self.tree.used)]
+        return [array_of(&self.part(node).slots) for node in range(self.tree.used)]
 
     cdef void refile(self, NodeId node) noexcept:
         if is_evictable(self, node):
@@ -84,7 +84,7 @@ cdef class Host(Layer):
         if slots.length:
             for layer in store_of(self).layers:
                 (<Layer>layer).departing(node, pages, HOST)
-            self.pool.give(slots.data + (slots.length - pages), pages)
+            self.pool.give_last(slots, pages)
             self.copied_pages -= pages
         self.heap.discard(node)
 

@@ -4,7 +4,7 @@ from libc.string cimport memcpy
 
 from radixlib._core.kernels cimport mismatch
 from radixlib._core.keys cimport MAX_LENGTH
-from radixlib._core.spans cimport Span, span_append, span_free, span_reserve
+from radixlib._core.spans cimport Span, span_append, span_free, span_pack, span_reserve
 from radixlib._core.tree cimport NO_NODE, ROOT
 from radixlib.cache.recurrent cimport NO_STATE
 from radixlib.cache.store cimport CacheNode, Store
@@ -117,12 +117,13 @@ cdef NodeId add_pages(Core core, object namespace, const Insertion* insertion, N
         raise
 
 
-cdef NodeId add_leaf(Core core, object namespace, const Insertion* insertion, NodeId parent, Py_ssize_t depth) except -1:
+cdef NodeId add_leaf(Core core, object namespace, const Insertion* insertion, NodeId parent,
+                     Py_ssize_t depth) except -1:
     cdef Py_ssize_t first = core.store.at(parent).link.depth - insertion.base, pages = depth - insertion.base - first
     cdef Span slots = Span(NULL, 0, 0), window_slots = slots
     cdef NodeId leaf
     try:
-        span_append(&slots, insertion.slots + first, pages)
+        span_pack(&slots, insertion.slots + first, pages)
         if depth > window_start(insertion):
             span_reserve(&window_slots, min(pages, depth - window_start(insertion)))
         leaf = core.store.tree.add_leaf(parent, namespace, insertion.words + first * core.page_size, pages)

@@ -17,7 +17,7 @@ cdef enum Tier:
 # A tree symbol is one page, so every length and depth in the compiled cache is in pages.
 cdef struct CacheNode:
     TreeNode link
-    Span slots               # on the device; empty in a node that is on the host only, as are all below it
+    Span slots               # on the device, perhaps packed; empty in a node on the host only, and in all below it
     int64_t hit_count
     int64_t last_access
     int64_t created

@@ -1,10 +1,9 @@
 """The cache's books on the device, and the hooks through which layers and eviction orders follow them."""
 
 cimport cython
-from libc.string cimport memcpy
 
-from radixlib._core.keys cimport copy_slots
-from radixlib._core.spans cimport span_append, span_free
+from radixlib._core.slot_pool cimport array_of
+from radixlib._core.spans cimport span_append, span_free, span_read
 from radixlib._core.tree cimport NO_NODE, ROOT
 
 from radixlib.errors import RadixError
@@ -191,7 +190,7 @@ cdef class Store:
 
     cdef void gather(self, Position end, Py_ssize_t depth, uint32_t* slots) noexcept:
         while end.depth > depth:
-            memcpy(slots + (end.depth - end.within - depth), self.at(end.node).slots.data, 4 * <size_t>end.within)
+            span_read(&self.at(end.node).slots, 0, end.within, slots + (end.depth - end.within - depth))
             end = self.end_of(self.tree.at(end.node).parent)
 
     cdef void touch(self, NodeId node, bint credit) noexcept:
@@ -257,7 +256,7 @@ cdef class Store:
 
     cdef list slot_arrays(self):
         cdef NodeId node
-        return [copy_slots(self.at(node).slots.data, self.at(node).slots.length) for node in range(self.tree.used)]
+        return [array_of(&self.at(node).slots) for node in range(self.tree.used)]
 
     cdef int check(self) except -1:
         cdef Py_ssize_t device = 0, evictable = 0, idle = 0
@@ -304,16 +303,15 @@ cdef inline Py_ssize_t change_pins(Store store, NodeId node, int change) noexcep
 
 cdef void leave_device(Store store, NodeId node, Py_ssize_t pages) noexcept:
     cdef CacheNode* record = store.at(node)
-    cdef const uint32_t* slots = record.slots.data + (record.slots.length - pages)
     store.order.departing(node, pages, DEVICE)
     if store.layered:
         for layer in store.layers:
             (<Layer>layer).departing(node, pages, DEVICE)
     if store.outlet != NULL:
-        memcpy(store.outlet, slots, 4 * pages)
+        span_read(&record.slots, record.slots.length - pages, pages, store.outlet)
         store.outlet += pages
     else:
-        store.pool.give(slots, pages)
+        store.pool.give_last(&record.slots, pages)
     store.device_pages -= pages
     store.evictable_pages -= pages
     store.evicted_pages += pages

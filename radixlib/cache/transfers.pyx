@@ -3,10 +3,9 @@
 import numpy
 
 cimport cython
-from libc.string cimport memcpy
 
 from radixlib._core.keys cimport copy_slots, new_slots, slots_data
-from radixlib._core.spans cimport Span, span_append, span_reserve
+from radixlib._core.spans cimport Span, span_append, span_read, span_reserve
 from radixlib._core.tree cimport NO_NODE
 from radixlib.cache.results cimport collect_freed
 from radixlib.cache.store cimport CacheNode, store_of
@@ -87,7 +86,7 @@ cdef object slots_of(Host host, list nodes, bint on_host):
     cdef uint32_t* cursor = slots_data(array)
     for node in nodes:
         slots = &host.part(node).slots if on_host else &store.at(node).slots
-        memcpy(cursor, slots.data, 4 * <size_t>slots.length)
+        span_read(slots, 0, slots.length, cursor)
         cursor += slots.length
     return array
 

@@ -4,7 +4,7 @@ cimport cython
 from libc.stdint cimport INT64_MIN
 from libc.string cimport memcpy, memmove
 
-from radixlib._core.keys cimport copy_slots
+from radixlib._core.slot_pool cimport array_of
 from radixlib._core.spans cimport span_drop_front, span_reserve
 from radixlib._core.tree cimport NO_NODE, ROOT, TreeNode
 from radixlib.cache.store cimport Store, expect, store_of
@@ -106,7 +106,7 @@ cdef class Window(Layer):
 
     cdef list slot_arrays(self):
         cdef NodeId node
-        return [copy_slots(self.part(node).slots.data, self.part(node).slots.length) for node in range(self.tree.used)]
+        return [array_of(&self.part(node).slots) for node in range(self.tree.used)]
 
     cdef void refile(self, NodeId node) noexcept:
         cdef WindowPart* part = self.part(node)
@@ -135,7 +135,7 @@ cdef class Window(Layer):
         cdef Py_ssize_t count = min(pages, <Py_ssize_t>slots.length)
         self.drop_anchor(node)
         if count:
-            store_of(self).window_pool.give(slots.data + (slots.length - count), count)
+            store_of(self).window_pool.give_last(slots, count)
             count_pages(self, node, -count)
         self.heap.discard(node)
 
