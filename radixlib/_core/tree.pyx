@@ -112,6 +112,12 @@ cdef class Tree:
             except BaseException:
                 span_free(&key)
                 raise
+        # `words` may be the caller's own array, which another thread can have written to since the descent.
+        if self.at(parent).first_child != NO_NODE and find_child(self, parent, space, key.data) != NO_NODE:
+            span_free(&key)
+            if parent == ROOT and space != NULL:
+                leave_space(self, <Space>space)
+            raise ValueError("the tokens changed during the call: another thread is writing to them")
         cdef NodeId leaf = take_record(self)
         cdef TreeNode* node = self.at(leaf)
         memset(node, 0, self.record_size)
