@@ -1,0 +1,23 @@
+"""The table of fuzz targets. A target takes any bytes, and raises only if it has found a fault."""
+
+import random
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Target(NamedTuple):
+    run: Callable[[bytes], None]
+    seeds: list[bytes]
+
+
+def target(samples=()):
+    """Makes a function a target, whose first corpus is `samples` and some lists of random choices."""
+    rng = random.Random(0)
+    return lambda run: Target(run, [*samples, *(rng.randbytes(16 << size % 6) for size in range(48))])
+
+
+def all_targets():
+    """By name. The import is late, so that the fuzzer can instrument it."""
+    from tests.fuzz import calls, readers
+
+    return {name: found for module in (readers, calls) for name, found in vars(module).items() if type(found) is Target}
