@@ -44,7 +44,11 @@ def run_and_report(name, seconds):
         status = subprocess.run(command, stdout=file, stderr=file).returncode
     output = log.read_text(errors="replace")
     if status:
-        print(*output.splitlines()[-60:], f"{name}: FAILED; see {log.resolve()}", sep="\n", flush=True)
+        fault = re.search(r"(?:Uncaught Python exception|ERROR:).*", output, re.DOTALL)
+        shown = fault[0].splitlines()[:25] if fault else output.splitlines()[-25:]
+        print(
+            *shown, f"{name}: FAILED; the input and the whole log are in {log.resolve().parent}", sep="\n", flush=True
+        )
         return False
     # Atheris adds the counters of Python code later, so those of the first line are all in compiled modules.
     counters = re.search(r"Loaded (\d+) modules +\((\d+) inline 8-bit counters\)", output)

@@ -9,8 +9,8 @@ from radixlib import CapacityError, LockError, NoWorkerError, PrefixIndex, Stale
 from radixlib._core.memory import fail_allocation
 from radixlib.events import AllBlocksCleared, BlockRemoved, BlockStored
 from tests.cache.comparison import Comparison
-from tests.cache.engine import Engine
-from tests.cache.kinds import KINDS, POLICIES, related_tokens
+from tests.cache.engine import Engine, identities
+from tests.cache.kinds import KINDS, POLICIES, SHARING_KINDS, related_tokens, settle
 from tests.fuzz.choices import Choices
 from tests.fuzz.targets import target
 from tests.routing import fleets
@@ -34,6 +34,43 @@ def manager(data):
     """Sound calls on a CacheManager, by an engine that reads back all that it writes."""
     choices = Choices(data)
     Engine(choices, choices.choice(KINDS), choices.choice(list(POLICIES))).run(steps_in(data))
+
+
+@target()
+def long_prompts(data):
+    """Prompts of hundreds of pages in runs of consecutive slots, which are stored and compared by other code."""
+    choices, next_slot, prompts, written, returned = Choices(data), 0, [[]], {}, []
+    kind = choices.choice(SHARING_KINDS)
+    cache = kind.cache(1, choices.choice(list(POLICIES.values())), choices.randint(1, 256) * 2, 1500)
+
+    def compute(values):
+        nonlocal next_slot
+        slots = []
+        while len(slots) < len(values):
+            run = min(choices.choice([1, 7, 40, 300, 2000]), len(values) - len(slots))
+            slots += range(next_slot, next_slot + run)
+            next_slot += run + 1
+        written.update(zip(slots, values, strict=True))
+        return slots
+
+    for _ in range(steps_in(data) // 4):
+        known = choices.choice(prompts)
+        tokens = known[: choices.randint(0, 4 * len(known))] + [choices.randrange(3)] * 2 * choices.randrange(256)
+        prompts.append(tokens[:1000])
+        expected, match = identities(None, tokens), cache.match_prefix(tokens)
+        assert [written[slot] for slot in match.slots.tolist()] == expected[: match.length]
+        if match.host_length and choices.randrange(2):
+            cache.load_back(match.host_node, compute(expected[match.length : match.length + match.host_length]))
+        else:
+            slots = match.slots.tolist() + compute(expected[match.length :])
+            window = range(next_slot * 1000, next_slot * 1000 + len(slots) * kind.window)
+            state = next_slot if kind.recurrent else None
+            next_slot += 1
+            returned += cache.insert(tokens, slots, window_slots=window, state=state).duplicates.tolist()
+        for freed in [*settle(cache), cache.evict(choices.choice([0, 0, 1, 50, 400])), *settle(cache)]:
+            returned += freed.slots.tolist()
+        cache.check()
+    assert sorted(returned + cache.reset().slots.tolist()) == list(written)
 
 
 class Caller:
