@@ -17,7 +17,6 @@ class Dispatcher:
     def route(
         self,
         prompt: str | Tokens,
-        *,
         model: str | None = None,
         namespace: Namespace = None,
         routing_key: str | None = None,

@@ -39,7 +39,7 @@ cdef class Dispatcher:
     def _fleet(self):
         return fleet_of(self)
 
-    def route(self, prompt, *, model=None, namespace=None, routing_key=None, exclude=()):
+    def route(self, prompt, model=None, namespace=None, routing_key=None, exclude=()):
         """Choose who takes `prompt`, a str or tokens, and charge them until the returned `Route` ends.
 
         `routing_key` is for the policies that keep a key on one worker. `exclude` holds URLs to pass over.

@@ -20,13 +20,17 @@ cdef class Heap:
     # Room for every item below `capacity`, after which nothing can fail.
     cdef int reserve(self, Py_ssize_t capacity) except -1
     cdef void put(self, int32_t item, int64_t major, int64_t minor) noexcept
-    cdef void discard(self, int32_t item) noexcept
+    cdef void remove(self, int32_t item) noexcept
     cdef void clear(self) noexcept
     cdef size_t bytes_used(self) noexcept
     cdef int check(self) except -1
 
     cdef inline bint holds(self, int32_t item) noexcept:
         return self.positions[item] != 0
+
+    cdef inline void discard(self, int32_t item) noexcept:
+        if self.positions[item]:
+            self.remove(item)
 
     cdef inline int32_t first(self) noexcept:
         """The smallest item, or -1."""

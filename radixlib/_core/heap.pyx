@@ -30,15 +30,16 @@ cdef class Heap:
         if index < 0:
             index = self.size
             self.size += 1
+        elif self.entries[index].major == major and self.entries[index].minor == minor and self.scores is None:
+            return
         settle(self, index, HeapEntry(major, minor, item))
 
-    cdef void discard(self, int32_t item) noexcept:
+    cdef void remove(self, int32_t item) noexcept:
         cdef Py_ssize_t index = self.positions[item] - 1
-        if index >= 0:
-            self.positions[item] = 0
-            self.size -= 1
-            if index < self.size:
-                settle(self, index, self.entries[self.size])
+        self.positions[item] = 0
+        self.size -= 1
+        if index < self.size:
+            settle(self, index, self.entries[self.size])
 
     cdef void clear(self) noexcept:
         while self.size:

@@ -44,7 +44,7 @@ cdef int span_reserve(Span* span, size_t extra) except -1:
         return 0
     if needed > UINT32_MAX:
         raise MemoryError
-    cdef size_t capacity = min(needed + span.length // 8, <size_t>UINT32_MAX)
+    cdef size_t capacity = min(needed + span.length // 4, <size_t>UINT32_MAX)
     adopt_block(span, reallocate(block_of(span), 4 * (capacity + 1)), capacity)
     return 0
 
@@ -78,7 +78,7 @@ cdef void give_back_slack(Span* span) noexcept:
     if span.length == 0:
         span_free(span)
         return
-    if span.skipped > span.length // 2 + SMALL_SLACK:
+    if span.skipped > span.length + SMALL_SLACK:
         memmove(block + 1, span.data, 4 * <size_t>span.length)
         span.data, span.skipped = block + 1, 0
     used = <size_t>span.skipped + span.length

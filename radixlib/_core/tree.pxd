@@ -74,7 +74,9 @@ cdef class Tree:
 
     # `namespace` comes from `check_namespace`, and counts only at the root: other nodes pass on their own.
     cdef Position descend(self, NodeId start, object namespace, const uint32_t* words, Py_ssize_t symbols) noexcept
-    cdef NodeId add_leaf(self, NodeId parent, object namespace, const uint32_t* words, Py_ssize_t symbols) except -1
+    # The key gets room for `spare` more symbols, for a leaf that is likely to absorb more.
+    cdef NodeId add_leaf(self, NodeId parent, object namespace, const uint32_t* words, Py_ssize_t symbols,
+                         Py_ssize_t spare=*) except -1
     # The first `head` symbols become a new parent, which is returned. The node keeps its id, serial and children.
     cdef NodeId split(self, NodeId node, Py_ssize_t head) except -1
     # The reverse: an only child takes over its parent's symbols and place, and the parent's record is freed. In each

@@ -99,12 +99,14 @@ cdef class Tree:
             symbols -= same
         return reached
 
-    cdef NodeId add_leaf(self, NodeId parent, object namespace, const uint32_t* words, Py_ssize_t symbols) except -1:
+    cdef NodeId add_leaf(self, NodeId parent, object namespace, const uint32_t* words, Py_ssize_t symbols,
+                         Py_ssize_t spare=0) except -1:
         cdef Span key = Span(NULL, 0, 0)
         cdef PyObject* space = self.at(parent).space
         if symbols > INT32_MAX - self.at(parent).depth:
             raise ValueError("a prefix must be shorter than 2**31")
         make_room(self)
+        span_reserve(&key, (symbols + spare) * self.width)
         span_append(&key, words, symbols * self.width)
         if parent == ROOT and namespace is not None:
             try:

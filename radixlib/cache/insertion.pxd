@@ -21,6 +21,7 @@ cdef struct Insertion:
     Py_ssize_t window_pages
     int64_t state                 # or NO_STATE
     int64_t priority
+    Py_ssize_t spare_pages        # that may well be merged into a new leaf later
 
     # What `locate` and `compare` find
     Py_ssize_t base               # the depth of `start`

@@ -126,7 +126,8 @@ cdef NodeId add_leaf(Core core, object namespace, const Insertion* insertion, No
         span_pack(&slots, insertion.slots + first, pages)
         if depth > window_start(insertion):
             span_reserve(&window_slots, min(pages, depth - window_start(insertion)))
-        leaf = core.store.tree.add_leaf(parent, namespace, insertion.words + first * core.page_size, pages)
+        leaf = core.store.tree.add_leaf(parent, namespace, insertion.words + first * core.page_size, pages,
+                                        min(insertion.spare_pages, pages // 4))
     except BaseException:
         span_free(&slots)
         span_free(&window_slots)

@@ -113,7 +113,7 @@ cdef class CacheManager:
         namespace = check_namespace(namespace)
         cdef Ledger ledger = enter(self)
         try:
-            ledger.core.tokens.read(tokens, False)
+            ledger.core.tokens.read(tokens, not ledger.core.store.order.runs_user_code)
             return ledger.load_back(namespace)
         finally:
             ledger.core.leave()

@@ -172,7 +172,7 @@ cdef MatchResult match(Core core, object namespace, bint counted):
 
 
 cdef int read_offer(Core core, Insertion* insertion, object tokens, object slots, object window_slots) except -1:
-    insertion.window_pages = 0
+    insertion.window_pages = insertion.spare_pages = 0
     if window_slots is not None:
         core.window_slots.read(window_slots, False)
         insertion.window_slots, insertion.window_pages = core.window_slots.data, core.window_slots.length

@@ -14,6 +14,10 @@ from radixlib.cache.recurrent cimport NO_STATE
 from radixlib.cache.store cimport CacheNode, Store
 
 
+# Tokens of room behind a lease's leaf, so that decoding a typical answer does not move the whole prompt in memory.
+cdef Py_ssize_t LIKELY_ANSWER = 512
+
+
 @cython.final
 cdef class Tenancy:
     def __cinit__(self):
@@ -180,6 +184,7 @@ cdef object share(Tenancy tenancy, Py_ssize_t depth, bint checkpoint):
     cdef Insertion insertion
     insertion.start, insertion.words, insertion.slots, insertion.pages = tenancy.node, tenancy.tail.data, slots, pages
     insertion.priority, insertion.state, insertion.window_pages = tenancy.priority, NO_STATE, 0
+    insertion.spare_pages = core.pages_for(LIKELY_ANSWER)
     if core.window is not None:
         window = tenancy.window.data + (tenancy.window.length - (tenancy.slots.length - base))
         insertion.window_slots, insertion.window_pages = window, pages

@@ -101,7 +101,6 @@ class Router(Dispatcher):
         self,
         url: str,
         role: Role = "regular",
-        *,
         model: str | None = None,
         capacity: int | None = None,
         bootstrap_port: int | None = None,
@@ -132,7 +131,6 @@ class Router(Dispatcher):
     def explain(
         self,
         prompt: str | Tokens,
-        *,
         model: str | None = None,
         namespace: Namespace = None,
         routing_key: str | None = None,

@@ -50,7 +50,7 @@ cdef class RankedOrder(HeapOrder):
     cdef void file(self, NodeId node, bint candidate) noexcept:
         if candidate:
             self.heap.put(node, self.rank(node), (<CacheNode*>self.tree.at(node)).last_access)
-        elif self.heap.holds(node):
+        else:
             self.heap.discard(node)
 
     cdef int64_t grade(self, NodeId node) noexcept:
