@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks import short_keys
 from benchmarks.cycles import Ours, cache_cycles, lease_cycles
+from benchmarks.hybrid_cycles import hybrid_cycles
 from benchmarks.peers import sglang, wheels
 from benchmarks.peers.cache_options import EVICTION_POLICIES, KINDS
 from radixlib import CacheManager, RadixCache, longest_prefix_first
@@ -55,6 +56,12 @@ def test_cycles_of_sglangs_rust_core(benchmark, page_size):
 @pytest.mark.parametrize("eviction", ["lru", *EVICTION_POLICIES])
 def test_cycles_by_policy(benchmark, eviction):
     meter.run(benchmark, lambda: cache_cycles(Ours(16, eviction=eviction)))
+
+
+@pytest.mark.benchmark(group="cache cycle by kind", timer=meter)
+@pytest.mark.parametrize("kind", ["plain", *KINDS])
+def test_cycles_by_kind(benchmark, kind):
+    meter.run(benchmark, partial(hybrid_cycles, 16, **KINDS.get(kind, {})))
 
 
 @pytest.mark.benchmark(group="lease cycle by kind", timer=meter)
