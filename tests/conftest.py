@@ -5,11 +5,20 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import radixlib
+from radixlib.cache.eviction.policy import _CATALOG as EVICTION_CATALOG
+from radixlib.routing.policy import CATALOG as ROUTING_CATALOG
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 
 TRACES = Path(__file__).resolve().parents[2] / "shared" / "traces"
+
+
+@pytest.fixture(autouse=True)
+def own_policy_names(monkeypatch):
+    """A policy that one test registers is unknown to the next."""
+    for catalog in EVICTION_CATALOG, ROUTING_CATALOG:
+        monkeypatch.setattr(catalog, "_entries", dict(catalog._entries))
 
 
 @pytest.fixture(scope="session")

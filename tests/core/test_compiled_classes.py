@@ -28,12 +28,12 @@ def compiled_classes():
             if isinstance(importlib.import_module(found.name).__loader__, importlib.machinery.ExtensionFileLoader):
                 modules.add(found.name)
     # Through `object`, since a class marked internal is no attribute of its module.
-    classes, unseen = set(), [object]
+    classes, unseen = {}, [object]
     while unseen:
-        fresh = set(type.__subclasses__(unseen.pop())) - classes
+        fresh = {id(cls): cls for cls in type.__subclasses__(unseen.pop()) if id(cls) not in classes}
         classes |= fresh
-        unseen += fresh
-    ours = [cls for cls in classes if str(cls.__module__) in modules and cls.__name__ not in CYTHONS_OWN]
+        unseen += fresh.values()
+    ours = [cls for cls in classes.values() if str(cls.__module__) in modules and cls.__name__ not in CYTHONS_OWN]
     return sorted(ours, key=repr)
 
 
