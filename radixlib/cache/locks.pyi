@@ -1,8 +1,8 @@
-from typing import final
+from typing import Self, final
 
 @final
 class DecLockRefParams:
-    def __init__(self, swa_uuid_for_lock: int | None = None) -> None: ...
+    def __new__(cls, swa_uuid_for_lock: int | None = None) -> Self: ...
     @property
     def swa_uuid_for_lock(self) -> int | None: ...
 

@@ -35,7 +35,7 @@ cdef class IncLockRefResult:
 cdef class DecLockRefParams:
     """Names the lock to release. One that is built by hand stands for any lock with that `swa_uuid_for_lock`."""
 
-    def __init__(self, swa_uuid_for_lock=None):
+    def __cinit__(self, swa_uuid_for_lock=None):
         if swa_uuid_for_lock is not None:
             self.swa_uuid_for_lock = check_int(swa_uuid_for_lock, "swa_uuid_for_lock")
 

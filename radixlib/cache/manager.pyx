@@ -1,5 +1,6 @@
 """CacheManager: the prefix cache together with its slots, handed out as leases."""
 
+cimport cython
 from libc.stdint cimport INT32_MAX, INT64_MAX, INT64_MIN
 
 from radixlib._core.arguments cimport brief, check_flag, check_int, check_namespace
@@ -49,9 +50,10 @@ cdef class CacheManager:
         cdef CacheView view = CacheView.__new__(CacheView)
         view.core = core
         cdef Ledger ledger = Ledger(core)
-        if self.ledger is not None:
-            raise RadixError("this CacheManager is initialised already; reset() empties it")
-        self.view, self.ledger = view, ledger
+        with cython.critical_section(self):
+            if self.ledger is not None:
+                raise RadixError("this CacheManager is initialised already; reset() empties it")
+            self.view, self.ledger = view, ledger
 
     def acquire(self, tokens, namespace=None, *, priority=0, count=True, max_cached=None, allocate=None, headroom=0,
                 session=None):

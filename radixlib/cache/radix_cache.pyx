@@ -1,5 +1,6 @@
 """RadixCache: the prefix cache, for engines that allocate their own slots."""
 
+cimport cython
 from libc.stdint cimport INT32_MAX, INT64_MAX, INT64_MIN, int64_t, uint32_t
 
 from radixlib._core.arguments cimport brief, check_flag, check_int, check_namespace
@@ -30,9 +31,10 @@ cdef class RadixCache(CacheView):
     def __init__(self, page_size=1, eviction="lru", *, window=None, recurrent=False, host=None, sharing=True,
                  events=False):
         core = Core(page_size, eviction, window, recurrent, host, sharing, events)
-        if self.core is not None:
-            raise RadixError("this RadixCache is initialised already; reset() empties it")
-        self.core = core
+        with cython.critical_section(self):
+            if self.core is not None:
+                raise RadixError("this RadixCache is initialised already; reset() empties it")
+            self.core = core
 
     def match_prefix(self, tokens, namespace=None, count=True):
         """The longest usable prefix of `tokens` in whole pages, as a `MatchResult`; it is now the most recently used.
