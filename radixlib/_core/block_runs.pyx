@@ -188,9 +188,7 @@ cdef NodeId lay_tokens(
     if reached.within < record.length:
         node = split(runs, node, reached.within)
     elif node != ROOT and record.first_child == NO_NODE:
-        span_append(&record.key, tokens + same, count - same)
-        record.length += count - same
-        record.depth += count - same
+        runs.tree.extend(node, tokens + same, count - same)
         return node
     return runs.tree.add_leaf(node, namespace, tokens + same, count - same)
 

@@ -16,13 +16,14 @@ cdef enum:
 
 # The start of every node's record. What the tree's owner claims follows it. Lengths are in symbols.
 cdef struct TreeNode:
-    Span key             # the edge's symbols, `Tree.width` words each
+    Span key             # the edge's symbols, `Tree.width` words each; read it only, as its block may be shared
     uint64_t serial      # names this node's end, and is never reused; 0 in a free record
     PyObject* space      # the namespace's entry in `Tree.spaces`, or NULL for the namespace None
     NodeId parent
     NodeId first_child
     NodeId next_sibling  # also links the free records
     NodeId previous_sibling
+    NodeId heir          # the child whose key follows this one in the same block, or ROOT
     int32_t length
     int32_t depth        # from the root to this node's end
     uint32_t edge_hash   # of the parent, the namespace and the first symbol
@@ -77,6 +78,8 @@ cdef class Tree:
     # The key gets room for `spare` more symbols, for a leaf that is likely to absorb more.
     cdef NodeId add_leaf(self, NodeId parent, object namespace, const uint32_t* words, Py_ssize_t symbols,
                          Py_ssize_t spare=*) except -1
+    # Appends to a leaf, which keeps its serial. For trees without lanes.
+    cdef int extend(self, NodeId leaf, const uint32_t* words, Py_ssize_t symbols) except -1
     # The first `head` symbols become a new parent, which is returned. The node keeps its id, serial and children.
     cdef NodeId split(self, NodeId node, Py_ssize_t head) except -1
     # The reverse: an only child takes over its parent's symbols and place, and the parent's record is freed. In each

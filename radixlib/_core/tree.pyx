@@ -43,10 +43,9 @@ cdef class Tree:
         self.edges = <Edge*>allocate_zeroed(2 * FIRST_CAPACITY * sizeof(Edge))
         self.edge_mask = 2 * FIRST_CAPACITY - 1
         self.claim(sizeof(TreeNode))
-        self.add_lane(0, width)
 
     def __dealloc__(self):
-        free_lanes_of_all(self)
+        free_all_spans(self)
         deallocate(self.records)
         deallocate(self.edges)
 
@@ -103,8 +102,7 @@ cdef class Tree:
                          Py_ssize_t spare=0) except -1:
         cdef Span key = Span(NULL, 0, 0)
         cdef PyObject* space = self.at(parent).space
-        if symbols > INT32_MAX - self.at(parent).depth:
-            raise ValueError("a prefix must be shorter than 2**31")
+        check_depth(self.at(parent), symbols)
         make_room(self)
         span_reserve(&key, (symbols + spare) * self.width)
         span_append(&key, words, symbols * self.width)
@@ -128,6 +126,17 @@ cdef class Tree:
         node.first_child = NO_NODE
         link(self, parent, leaf)
         return leaf
+
+    cdef int extend(self, NodeId leaf, const uint32_t* words, Py_ssize_t symbols) except -1:
+        cdef TreeNode* node = self.at(leaf)
+        cdef Span block = block_up_to(node)
+        check_depth(node, symbols)
+        span_append(&block, words, symbols * self.width)
+        point_keys_at(self, leaf, block.data)
+        node.key.length += symbols * self.width
+        node.length += symbols
+        node.depth += symbols
+        return 0
 
     cdef NodeId split(self, NodeId node, Py_ssize_t head) except -1:
         cdef Span copies[MAX_LANES]
@@ -164,7 +173,11 @@ cdef class Tree:
             else:
                 span_drop_back(lane_of(self, parent, i), copies[i].length)
                 whole[0] = copies[i]
-        upper.serial, upper.first_child = next_serial(self), NO_NODE
+        upper.key.length = head * self.width
+        lower.key.data += upper.key.length
+        lower.key.skipped += upper.key.length
+        lower.key.length -= upper.key.length
+        upper.serial, upper.first_child, upper.heir = next_serial(self), NO_NODE, node
         upper.length, upper.depth, lower.length = head, lower.depth - tail, tail
         take_place(self, node, parent)
         link(self, parent, node)
@@ -179,7 +192,11 @@ cdef class Tree:
         for i in range(self.lane_count):
             if lane_of(self, parent, i).length:
                 span_reserve(lane_of(self, parent, i), lane_of(self, node, i).length)
+        if self.at(parent).heir != node:
+            move_keys_behind_parent(self, node)
         remove_edge(self, node)
+        lower.key = Span(self.at(parent).key.data, self.at(parent).key.length + lower.key.length,
+                         self.at(parent).key.skipped)
         for i in range(self.lane_count):
             head, tail = lane_of(self, parent, i), lane_of(self, node, i)
             if head.length:
@@ -194,6 +211,10 @@ cdef class Tree:
         cdef TreeNode* node = self.at(leaf)
         cdef Span* span
         cdef int i
+        cdef Span block = block_up_to(node)
+        span_drop_back(&block, symbols * self.width)
+        node.key.length -= symbols * self.width
+        point_keys_at(self, leaf, block.data)
         if symbols == node.length:
             unlink(self, leaf)
             free_record(self, leaf)
@@ -206,7 +227,7 @@ cdef class Tree:
         node.serial = next_serial(self)
 
     cdef void clear(self) noexcept:
-        free_lanes_of_all(self)
+        free_all_spans(self)
         memset(self.edges, 0, (self.edge_mask + 1) * sizeof(Edge))
         self.spaces.clear()
         for heap in self.heaps:
@@ -230,6 +251,8 @@ cdef class Tree:
         for heap in self.heaps:
             total += (<Heap>heap).bytes_used()
         for node in range(self.used):
+            if starts_a_block(self.at(node)):
+                total += 4 * span_capacity(&self.at(node).key)
             for i in range(self.lane_count):
                 total += 4 * span_capacity(lane_of(self, node, i))
         return total
@@ -256,6 +279,12 @@ cdef class Tree:
         return 0
 
 
+cdef inline int check_depth(const TreeNode* node, Py_ssize_t more) except -1:
+    if more > INT32_MAX - node.depth:
+        raise ValueError("a prefix must be shorter than 2**31")
+    return 0
+
+
 cdef int check_node(Tree tree, NodeId node) except -1:
     cdef TreeNode* record = tree.at(node)
     cdef TreeNode* parent = tree.at(record.parent)
@@ -264,6 +293,10 @@ cdef int check_node(Tree tree, NodeId node) except -1:
         raise RadixError(f"node {node} has length {record.length} at depth {record.depth}")
     if record.key.length != record.length * tree.width or (record.parent != ROOT and record.space != parent.space):
         raise RadixError(f"node {node} has a key or namespace that does not fit its place")
+    if (parent.heir == node) != (record.key.skipped > 0):
+        raise RadixError(f"node {node} and its parent disagree on whether their keys share a block")
+    if record.key.skipped and record.key.data != parent.key.data + parent.key.length:
+        raise RadixError(f"the key of node {node} does not follow its parent's")
     if find_child(tree, record.parent, record.space, record.key.data) != node:
         raise RadixError(f"node {node} cannot be reached from its parent")
     if record.next_sibling != NO_NODE and tree.at(record.next_sibling).previous_sibling != node:
@@ -298,10 +331,12 @@ cdef void start_afresh(Tree tree) noexcept:
     tree.used, tree.node_count, tree.first_free = 1, 0, NO_NODE
 
 
-cdef void free_lanes_of_all(Tree tree) noexcept:
+cdef void free_all_spans(Tree tree) noexcept:
     cdef NodeId node
     cdef int i
     for node in range(tree.used):
+        if starts_a_block(tree.at(node)):
+            span_free(&tree.at(node).key)
         for i in range(tree.lane_count):
             span_free(lane_of(tree, node, i))
 
@@ -338,6 +373,46 @@ cdef void free_record(Tree tree, NodeId node) noexcept:
     tree.at(node).next_sibling = tree.first_free
     tree.first_free = node
     tree.node_count -= 1
+
+
+# Keys: a split copies none. Its halves go on sharing one block, which thus holds the keys of a stretch of a path, in
+# order. Only leaves are trimmed, so the block only ever shrinks from its end.
+
+
+cdef inline bint starts_a_block(const TreeNode* node) noexcept:
+    return node.serial != 0 and node.key.skipped == 0
+
+
+cdef inline Span block_up_to(const TreeNode* last) noexcept:
+    return Span(last.key.data - last.key.skipped, last.key.skipped + last.key.length, 0)
+
+
+cdef inline void point_keys_at(Tree tree, NodeId last, uint32_t* block) noexcept:
+    """After the block was resized, and so perhaps moved."""
+    cdef TreeNode* node = tree.at(last)
+    if block == NULL or block + node.key.skipped == node.key.data:
+        return
+    while node.key.skipped:
+        node.key.data = block + node.key.skipped
+        node = tree.at(node.parent)
+    node.key.data = block
+
+
+cdef int move_keys_behind_parent(Tree tree, NodeId first) except -1:
+    """Append the block that `first` starts to the one that its parent ends."""
+    cdef NodeId parent = tree.at(first).parent, node = first
+    while tree.at(node).heir != ROOT:
+        node = tree.at(node).heir
+    cdef Span moving = block_up_to(tree.at(node)), block = block_up_to(tree.at(parent))
+    cdef uint32_t offset = block.length
+    span_append(&block, moving.data, moving.length)
+    span_free(&moving)
+    point_keys_at(tree, parent, block.data)
+    while first != ROOT:
+        tree.at(first).key.skipped += offset
+        tree.at(first).key.data = block.data + tree.at(first).key.skipped
+        first = tree.at(first).heir
+    return 0
 
 
 # Links
@@ -383,6 +458,8 @@ cdef void unlink(Tree tree, NodeId child) noexcept:
     cdef TreeNode* node = tree.at(child)
     remove_edge(tree, child)
     repoint_neighbours(tree, node, node.next_sibling, node.previous_sibling)
+    if node.key.skipped:
+        tree.at(node.parent).heir = ROOT
     if node.parent == ROOT and node.space != NULL:
         leave_space(tree, <Space>node.space)
 
@@ -394,6 +471,8 @@ cdef void take_place(Tree tree, NodeId old, NodeId new) noexcept:
     node.parent, node.edge_hash = leaving.parent, leaving.edge_hash
     node.previous_sibling, node.next_sibling = leaving.previous_sibling, leaving.next_sibling
     repoint_neighbours(tree, node, new, new)
+    if tree.at(node.parent).heir == old:
+        tree.at(node.parent).heir = new
     tree.edges[bucket_of(tree, old)].child = new
 
 
