@@ -14,11 +14,9 @@ from radixlib import RadixCache
 class _Engine:
     """Each pool but the KV's is only counted: a page's window slot and a prompt's state reuse a KV slot's number."""
 
-    def __init__(
-        self, page_size: int, capacity: int, window_capacity: int = 0, state_capacity: int = 0, **options: Any
-    ) -> None:
+    def __init__(self, page_size: int, window_capacity: int = 0, state_capacity: int = 0, **options: Any) -> None:
         self.cache = RadixCache(page_size, **options)
-        self.free = FreeSlots(np.arange(capacity // page_size, dtype=np.int32))
+        self.free = FreeSlots(np.arange(CACHE_CAPACITY // page_size, dtype=np.int32))
         self.page_size, self.window, self.tiered = page_size, options.get("window", 0), "host" in options
         self.window_capacity, self.state_capacity = window_capacity, state_capacity
 
@@ -62,11 +60,11 @@ class _Engine:
         return cost / 1e3, match.length
 
 
-def hybrid_cycles(page_size: int, capacity: int = CACHE_CAPACITY, **options: Any) -> Sample:
+def hybrid_cycles(page_size: int, **options: Any) -> Sample:
     """Prompts are cut to whole blocks, since a hybrid model can resume only where an earlier prompt ended."""
-    engine, workload = _Engine(page_size, capacity, **options), cache_workload()
+    engine, workload = _Engine(page_size, **options), cache_workload()
     prompts = (tokens[: len(tokens) // BLOCK_TOKENS * BLOCK_TOKENS] for tokens in workload.arrays())
     costs, hits = zip(*(engine.serve(tokens) for tokens in prompts if len(tokens)), strict=True)
-    if engine.cache.total_size + len(engine.free) * page_size != capacity:
+    if engine.cache.total_size + len(engine.free) * page_size != CACHE_CAPACITY:
         raise AssertionError("slots went missing")
     return Sample(costs, workload.percent(sum(hits)))

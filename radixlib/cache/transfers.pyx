@@ -71,7 +71,8 @@ cdef list nodes_of(Transfer transfer):
     cdef Span* trail = &transfer.store.trail
     for node, start in transfer.stretches:
         transfer.store.trace(node, start)
-        nodes.extend([trail.data[i] for i in range(trail.length)])
+        for i in range(trail.length):
+            nodes.append(trail.data[i])
     return nodes
 
 
@@ -138,7 +139,10 @@ cdef Transfer start_write(Host host, list nodes):
 cdef void write_through(Host host, NodeId end, Py_ssize_t depth) noexcept:
     if host.copy_threshold == 0:
         return
-    store_of(host).pin(end)  # making room must not drop the very path
+    cdef Store store = store_of(host)
+    cdef bint at_risk = store.on_host_only(end)  # making room must not drop the very path
+    if at_risk:
+        store.pin(end)
     try:
         nodes = wanted_on_host(host, end, depth)
         for node in nodes:
@@ -147,7 +151,8 @@ cdef void write_through(Host host, NodeId end, Py_ssize_t depth) noexcept:
             start_write(host, nodes)
     except MemoryError:  # the copy is optional, and the next use of the path tries again
         pass
-    store_of(host).unpin(end)
+    if at_risk:
+        store.unpin(end)
 
 
 cdef list wanted_on_host(Host host, NodeId end, Py_ssize_t depth):
