@@ -4,8 +4,7 @@ from radixlib._core.kernels cimport mix
 from radixlib._core.mutex cimport Mutex
 
 
-# Work that could not take the mutex, and waits for the next call that does. A subclass needs `cython.trashcan`, which
-# it cannot inherit, or freeing a long queue overflows the stack.
+# Work that could not take the mutex, and waits for the next call that does.
 cdef class Deferred:
     cdef Deferred next_deferred
 

@@ -7,6 +7,13 @@ from radixlib._core.arguments cimport check_number
 
 
 cdef class Deferred:
+    def __dealloc__(self):
+        # A queue dies with its router, link by link: Python 3.13's trashcan would recurse too deep for a small stack.
+        cdef Deferred following
+        while self.next_deferred is not None:
+            following = self.next_deferred
+            self.next_deferred, following.next_deferred = following.next_deferred, None
+
     cdef int run(self) except -1:
         return 0
 

@@ -9,7 +9,6 @@ from radixlib._core.pool cimport Pool, notify
 
 
 @cython.final
-@cython.trashcan(True)
 cdef class Route(Deferred):
     """One request's claim on `worker`, which reads the prompt, and on `decode_worker`, which writes the answer.
 
