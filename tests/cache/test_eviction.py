@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from radixlib import CacheManager, ConfigError, EvictionPolicy, RadixCache, RadixError, register_eviction_policy
-from radixlib.cache.eviction.policy import _CATALOG
 from tests.cache.kinds import POLICIES, books
 
 
@@ -156,9 +155,7 @@ def test_bad_specs(spec, error, message):
         RadixCache(eviction=spec)
 
 
-def test_a_registered_policy_is_known_by_name(monkeypatch):
-    monkeypatch.setattr(_CATALOG, "_entries", dict(_CATALOG._entries))
-
+def test_a_registered_policy_is_known_by_name():
     @register_eviction_policy("weighted_by_age")
     class Weighted(EvictionPolicy):
         def __init__(self, weight=1):

@@ -6,7 +6,6 @@ import pytest
 
 from radixlib import ConfigError, PolicyRegistry, RadixError, Router, RoutingPolicy, register_routing_policy
 from radixlib.routing.policies import RoundRobin
-from radixlib.routing.policy import CATALOG
 from tests.routing.fleets import POLICIES, burden, fleet, matches, pick, split_fleet, tokens, warm
 
 
@@ -32,11 +31,6 @@ class Calls(RoutingPolicy):
 
     def on_route_ended(self, route):
         self.log.append((route.state, route.worker.url, route.worker.load))
-
-
-@pytest.fixture(autouse=True)
-def _private_catalog(monkeypatch):
-    monkeypatch.setattr(CATALOG, "_entries", dict(CATALOG._entries))
 
 
 @pytest.mark.parametrize("name", POLICIES)
