@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -26,6 +27,7 @@ PUBLIC_MODULES = [
     "radixlib.events",
     "radixlib.gateway",
     "radixlib.replay",
+    "radixlib.routing.policies",
     "radixlib.integrations.kv_events",
     "radixlib.integrations.subscriber",
 ]
@@ -56,6 +58,12 @@ def test_importing_loads_no_extra(child_environment):
     loaded = subprocess.run([sys.executable, "-c", script], env=child_environment, capture_output=True, text=True)
     assert "numpy" in loaded.stdout.split()
     assert not {"msgspec", "zmq", "matplotlib", "ray", "torch", "tqdm", "aiohttp"} & set(loaded.stdout.split())
+
+
+def test_an_uncompiled_checkout_says_what_to_do(tmp_path):
+    shutil.copytree(SOURCE, tmp_path / "radixlib", ignore=shutil.ignore_patterns("*.so", "*.pyd", "__pycache__"))
+    run = subprocess.run([sys.executable, "-c", "import radixlib"], cwd=tmp_path, capture_output=True, text=True)
+    assert "make build" in run.stderr
 
 
 def is_documented(thing):

@@ -66,13 +66,13 @@ def read_config(source: ConfigSource) -> Config:
 
 
 def parse_config(content: bytes) -> object:
-    """JSON and TOML are told apart by content: no TOML document starts with a brace."""
+    """JSON and TOML are told apart by content: no TOML document starts with a brace or a slash."""
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         raise ConfigError(f"it is not UTF-8 or UTF-16 text: {error}") from None
-    is_json = text.lstrip().startswith("{")
+    is_json = text.lstrip().startswith(("{", "/"))
     with located(f"not valid {'JSON' if is_json else 'TOML'}"):
         return json.loads(text, object_pairs_hook=_without_repeats) if is_json else tomllib.loads(text)
 
@@ -126,9 +126,12 @@ def _workers(entries: object) -> list[Mapping[str, Any]]:
     workers: dict[str, Mapping[str, Any]] = {}
     for position, entry in enumerate(entries):
         with located(f"workers[{position}]"):
-            worker = {"url": entry} if isinstance(entry, str) else _table(entry, "a worker", WORKER_KEYS)
+            worker = _table({"url": entry} if isinstance(entry, str) else entry, "a worker", WORKER_KEYS)
             if "url" not in worker:
                 raise ConfigError("a worker needs a url")
+            capacity = worker.get("capacity")
+            if isinstance(capacity, float) and capacity.is_integer():  # 3e6, or a tool's 3000000.0
+                worker["capacity"] = int(capacity)
             if workers.setdefault(check_name(worker["url"], "url"), worker) is not worker:
                 raise ConfigError(f"url {worker['url']!r} is given twice")
     return list(workers.values())

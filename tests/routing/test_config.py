@@ -90,6 +90,18 @@ def test_a_broken_file_is_named(tmp_path, content, message):
         Router.from_config(path)
 
 
+def test_a_whole_capacity_may_be_written_as_a_float():
+    assert Router.from_config({"workers": [{"url": "a", "capacity": 3e6}]}).worker("a").capacity == 3_000_000
+    with pytest.raises(ConfigError, match="capacity must be an int"):
+        Router.from_config({"workers": [{"url": "a", "capacity": 2.5}]})
+
+
+def test_json_that_starts_with_a_comment_is_not_taken_for_toml(tmp_path):
+    (tmp_path / "router.json").write_text("// mine\n{}")
+    with pytest.raises(ConfigError, match="not valid JSON"):
+        Router.from_config(tmp_path / "router.json")
+
+
 def test_a_seed_argument_overrides_the_files():
     def picks(own_seed, **override):
         router = Router.from_config({"policy": "random", "seed": own_seed, "workers": list("abcd")}, **override)
