@@ -40,7 +40,7 @@ def prompt_of(body):
             return ""
         if isinstance(turns, str):
             turns = [{"role": "user", "content": turns}]
-        elif len(as_array(turns, "input")) and isinstance(next(iter(turns)), (str, int, list)):
+        elif len(as_array(turns, "input")) and isinstance(next(iter(turns), None), (str, int, list)):
             return plain_prompt(turns, "input")  # embeddings
     if len(as_array(turns, "messages")) == 0:
         return ""
@@ -67,7 +67,7 @@ cdef object plain_prompt(object prompt, str name):
     prompt = as_array(prompt, name)
     if len(prompt) == 0:
         return ""
-    first = next(iter(prompt))
+    first = next(iter(prompt), None)  # another thread may have emptied it
     if isinstance(first, str):
         text = Text()
         for item in prompt:
