@@ -46,7 +46,8 @@ if __name__ == "__main__":
     setup(
         ext_modules=cythonize(
             [extension(source) for source in sorted(Path("radixlib").rglob("*.pyx"))],
-            build_dir="build/cython",
+            # The generated C depends on NumPy's declarations, and one checkout can serve several environments.
+            build_dir=f"build/cython-numpy-{numpy.__version__}",
             compiler_directives=DIRECTIVES,
             nthreads=JOBS,
         ),
