@@ -29,7 +29,7 @@ def compiler_flags(source: Path) -> list[str]:
     level = "-O3" if source.stem == "kernels" else "-O2"
     # No fused multiply-add, so that learnt decisions are the same on every processor.
     # CFLAGS come last, so that a sanitizer or debug build has the final word.
-    return [level, "-g0", "-ffp-contract=off", *os.environ.get("CFLAGS", "").split()]
+    return [level, "-g0", "-Wno-unused-function", "-ffp-contract=off", *os.environ.get("CFLAGS", "").split()]
 
 
 def extension(source: Path) -> Extension:

@@ -2,7 +2,7 @@
 
 from benchmarks.cycles import Ours, cache_cycles
 from benchmarks.hybrid_cycles import hybrid_cycles
-from benchmarks.peers.harness import Row, Within
+from benchmarks.peers.harness import SHORT_ROUNDS, Row, Within
 from benchmarks.workloads import CACHE_CAPACITY
 from radixlib import HostTier
 
@@ -34,6 +34,7 @@ def policy_row(eviction: str) -> Row:
         lambda: cache_cycles(Ours(PAGE_SIZE)),
         Within(3),
         tolerance=None,
+        least_rounds=SHORT_ROUNDS,
     )
 
 
@@ -47,6 +48,7 @@ def kind_row(kind: str) -> Row:
         lambda: hybrid_cycles(PAGE_SIZE),
         Within() if "+" in kind else Within(2),
         tolerance=None,
+        least_rounds=SHORT_ROUNDS,
     )
 
 

@@ -9,7 +9,7 @@ from benchmarks.cycles import Driver, FreeSlots, Ours, cache_cycles, lease_cycle
 from benchmarks.floor import memory_traffic
 from benchmarks.measure import resident_bytes
 from benchmarks.peers import vllm
-from benchmarks.peers.harness import AtMost, Faster, Row, Sample, Within, in_new_process
+from benchmarks.peers.harness import SHORT_ROUNDS, AtMost, Faster, Row, Sample, Within, in_new_process
 from benchmarks.peers.sglang import DefaultCache, RustCore
 from benchmarks.workloads import cache_workload
 
@@ -40,6 +40,7 @@ def cycle_row(name: str, page_size: int, form: str, peer: type, goal: Faster) ->
         lambda: cache_cycles(peer(page_size)),
         goal,
         tolerance=HIT_RATE_TOLERANCE,
+        least_rounds=SHORT_ROUNDS,
     )
 
 

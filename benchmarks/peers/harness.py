@@ -20,6 +20,8 @@ from benchmarks import report
 from benchmarks.measure import machine
 
 MIN_ROUNDS = 3
+# For rows whose rounds are so short that one slow spell of the machine can cover several.
+SHORT_ROUNDS = 11
 
 Value = TypeVar("Value")
 
@@ -109,6 +111,7 @@ class Row:
     goal: Goal
     unit: str = "µs"
     tolerance: float | None = 0.0
+    least_rounds: int = MIN_ROUNDS
 
 
 @dataclass(frozen=True)
@@ -148,7 +151,7 @@ def _check_same_work(row: Row, ours: Sample, other: Sample) -> None:
 def compare(row: Row, rounds: int = MIN_ROUNDS) -> Result:
     """Alternate the sides. The score is the median of the rounds' own scores, so a slow spell hits both sides."""
     ours, other = [], []
-    for _ in range(rounds):
+    for _ in range(max(rounds, row.least_rounds)):
         for side, samples in ((row.ours, ours), (row.other, other)):
             gc.collect()
             samples.append(side())
@@ -236,7 +239,7 @@ def main(modules: Sequence[str], preamble: Sequence[str] = ()) -> int:
         print(*(name for name in names if name in chosen), sep="\n")
         return 0
 
-    conditions = f"{machine()}; median of {options.rounds} rounds."
+    conditions = f"{machine()}; median of at least {options.rounds} rounds."
     print(conditions, *preamble, sep="\n")
     failed = []
     for module, rows in tables.items():

@@ -28,13 +28,14 @@ static inline uint64_t rx_mix(uint64_t x) {
  * Each returns the OR of its input, from which the caller reads whether every value was in range. */
 #define RX_DEFINE_PASSES(LINKAGE, path)                                                         \
     LINKAGE uint32_t rx_or32_##path(const uint32_t *in, size_t n) {                             \
-        uint32_t a = 0, b = 0;                                                                  \
-        size_t half = n / 2;                                                                    \
-        for (size_t i = 0; i < half; i++) { /* two streams keep more cache misses in flight */  \
-            a |= in[i];                                                                         \
-            b |= in[half + i];                                                                  \
-        }                                                                                       \
-        return a | b | (n ? in[n - 1] : 0);                                                     \
+        uint32_t seen = 0;                                                                      \
+        size_t quarter;                                                                         \
+        for (; n && (uintptr_t)in % 64; n--) seen |= *in++;                                     \
+        quarter = n / 64 * 16; /* four aligned streams keep more cache misses in flight */      \
+        for (size_t i = 0; i < quarter; i++)                                                    \
+            seen |= in[i] | in[quarter + i] | in[2 * quarter + i] | in[3 * quarter + i];        \
+        for (size_t i = 4 * quarter; i < n; i++) seen |= in[i];                                 \
+        return seen;                                                                            \
     }                                                                                           \
     LINKAGE uint32_t rx_copy32_##path(const uint32_t *in, uint32_t *__restrict out, size_t n) { \
         uint32_t seen = 0;                                                                      \

@@ -90,6 +90,8 @@ cdef class Tree:
     # Forgets every node, and empties the heaps. The root gets a new serial, and its claimed bytes are zeroed.
     cdef void clear(self) noexcept
 
+    # Starts to fetch the memory that trimming this leaf will touch. It is cold, and the waits then overlap.
+    cdef void warm(self, NodeId leaf) noexcept
     cdef object namespace_of(self, NodeId node)
     # The node after `node` in a parents-first walk below `top`, or NO_NODE. `enter` False skips `node`'s children.
     cdef NodeId next_below(self, NodeId top, NodeId node, bint enter) noexcept

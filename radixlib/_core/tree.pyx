@@ -7,6 +7,7 @@ from libc.string cimport memcmp, memcpy, memset
 from radixlib._core.kernels cimport digest_blocks, mismatch, mix
 from radixlib._core.memory cimport allocate_zeroed, deallocate, reallocate
 from radixlib._core.spans cimport (
+    is_packed,
     span_append,
     span_append_part,
     span_capacity,
@@ -17,6 +18,15 @@ from radixlib._core.spans cimport (
 )
 
 from radixlib.errors import RadixError
+
+
+cdef extern from *:
+    """
+    #ifndef __GNUC__
+    #define __builtin_prefetch(address) ((void)0)
+    #endif
+    """
+    void prefetch "__builtin_prefetch"(const void* address) noexcept
 
 
 cdef Py_ssize_t FIRST_CAPACITY = 16
@@ -233,6 +243,23 @@ cdef class Tree:
         for heap in self.heaps:
             (<Heap>heap).clear()
         start_afresh(self)
+
+    cdef void warm(self, NodeId leaf) noexcept:
+        cdef TreeNode* node = self.at(leaf)
+        cdef Span* span
+        cdef uint32_t word
+        cdef int i
+        prefetch(&self.edges[node.edge_hash & self.edge_mask])
+        prefetch(node.key.data - node.key.skipped - 1)
+        prefetch(node.key.data + node.key.length)
+        prefetch(self.at(node.parent))
+        for i in range(self.lane_count):
+            span = lane_of(self, leaf, i)
+            if span.length:
+                prefetch(span.data - 1)
+            if not is_packed(span):
+                for word in range(0, min(span.length, 1024), 16):
+                    prefetch(span.data + span.length - word)
 
     cdef object namespace_of(self, NodeId node):
         return (<Space>self.at(node).space).name if self.at(node).space != NULL else None

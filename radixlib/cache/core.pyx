@@ -79,6 +79,7 @@ cdef class Core:
                 victim = store.victim()
                 if victim == NO_NODE:
                     break
+                store.tree.warm(victim)
                 count = min(pages, store.order.expendable(victim))
                 store.drop(victim, count)
                 pages -= count

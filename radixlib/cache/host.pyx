@@ -31,6 +31,7 @@ cdef class Host(Layer):
         cdef NodeId victim
         while self.pool.free_count() < pages:
             victim = self.heap.first()
+            self.tree.warm(victim)
             store_of(self).drop(victim, min(pages - self.pool.free_count(), self.tree.at(victim).length))
         self.pool.take(part.slots.data, pages)
         part.slots.length, part.writing = pages, True

@@ -33,6 +33,7 @@ cdef int evict_to_host(Host host, Py_ssize_t pages) except -1:
 cdef Py_ssize_t evict_victim(Host host, NodeId victim, Py_ssize_t pages, list waiting, list passed_over) except -1:
     """Deal with some of the victim's last pages, and return how many."""
     cdef Store store = store_of(host)
+    store.tree.warm(victim)
     cdef bint must_wait = host.part(victim).awaits_child, copied = host.has_copy(victim)
     pages = min(pages, store.order.expendable(victim))
     cdef Py_ssize_t kept = pages
