@@ -43,6 +43,7 @@ def _lease(manager: CacheManager, prompt: np.ndarray, **options: object) -> None
 
 
 def cache_churn() -> Steps:
+    """Memory rises at first to 8 bytes a token, as reuse breaks up the runs in which slots are packed."""
     manager = CacheManager(capacity=CACHE_CAPACITY)
     return (_lease(manager, prompt) for prompt in _long_prompts())
 
@@ -116,7 +117,7 @@ class Soak(NamedTuple):
 SOAKS = {
     soak.start.__name__.replace("_", "-"): soak
     for soak in (
-        Soak(cache_churn, "Cache: long prompts inserted and evicted", 120_000),
+        Soak(cache_churn, "Cache: long prompts inserted and evicted", 400_000),
         Soak(cache_namespaces, "Cache: a new namespace", 1_000_000),
         Soak(eviction_history, "Cache: a new prefix for `adaptive` to remember", 1_000_000),
         Soak(sessions, "Cache: a session opened and another released", 1_000_000),
