@@ -29,7 +29,7 @@ from radixlib.replay import (
 from radixlib.replay.plots import check_plot_path
 from radixlib.replay.reader import TIME_UNITS
 from radixlib.replay.runs import Progress
-from radixlib.replay.sizing import default_capacities
+from radixlib.replay.sizing import check_reachable, default_capacities
 from radixlib.replay.workloads import WORKLOADS
 
 Item = TypeVar("Item")
@@ -105,6 +105,7 @@ def _run_curve(options: argparse.Namespace) -> None:
     for eviction in options.eviction:
         curve(trace, [], eviction=eviction)  # refuses a wrong policy before the others have run
     (unlimited,) = curve(trace, [None], warmup=warmup)
+    check_reachable(max(targets, default=0), unlimited.hit_rate)
     # How many replays a search takes is not known beforehand.
     with _progress_bar(None if targets else len(options.eviction) * len(capacities) * len(trace)) as progress:
         needs = [

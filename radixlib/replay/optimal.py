@@ -28,8 +28,12 @@ class Future:
                 start = int(users.searchsorted(user, "right"))
                 self._runs[index].append((user, start))
 
-    def hit_blocks(self, capacity: int) -> list[int]:
-        """The blocks that each request hits in a cache of `capacity` blocks."""
+    def hit_blocks(self, capacity: int, warmup: int) -> list[int]:
+        """The blocks that each request hits in a cache of `capacity` blocks.
+
+        Nothing is kept for the first `warmup` requests: their hits do not count, and a policy that spent the room on
+        later ones would pass the ceiling.
+        """
         kept_for = [0] * len(self._lengths)  # cached blocks, by their next user
         furthest: list[int] = []  # a heap of negated users
         size = 0
@@ -46,7 +50,7 @@ class Future:
                     heapq.heappop(furthest)
             start = 0
             for user, end in runs:
-                if (count := min(end, length) - start) > 0:
+                if user >= warmup and (count := min(end, length) - start) > 0:
                     if not kept_for[user]:
                         heapq.heappush(furthest, -user)
                     kept_for[user] += count

@@ -75,9 +75,7 @@ def capacity_for(
     """
     replay = _Replay(trace, eviction, warmup, progress)
     hit_rate = check_real("hit_rate", hit_rate, 0, 1)
-    ceiling = replay.point(None).hit_rate
-    if ceiling < hit_rate:
-        raise ValueError(f"no cache reaches a hit rate of {hit_rate:.2%}: an unlimited one hits {ceiling:.2%}")
+    check_reachable(hit_rate, replay.point(None).hit_rate)
     too_small, enough = 0, max(distinct_blocks(trace), 1)
     best = None
     while enough > max(too_small + 1, too_small * _PRECISION):
@@ -88,6 +86,15 @@ def capacity_for(
         else:
             too_small = blocks
     return best or replay.point(enough * trace.block_size)
+
+
+def check_reachable(hit_rate: float, ceiling: float) -> None:
+    if ceiling < hit_rate:
+        # A table rounds the ceiling, so the figure that a user copies from it can be just too high.
+        digits = next((digits for digits in range(2, 12) if f"{ceiling:.{digits}%}" != f"{hit_rate:.{digits}%}"), 12)
+        raise ValueError(
+            f"no cache reaches a hit rate of {hit_rate:.{digits}%}: an unlimited one hits {ceiling:.{digits}%}"
+        )
 
 
 def distinct_blocks(trace: Trace) -> int:
@@ -146,7 +153,7 @@ class _Replay:
         return Future(self._trace)
 
     def _replay_optimal(self, blocks: int) -> list[int]:
-        hits = self._future.hit_blocks(blocks)
+        hits = self._future.hit_blocks(blocks, self._warmup)
         if self._progress:
             self._progress(len(hits))
         return hits

@@ -1,3 +1,6 @@
+import itertools
+import random
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -40,6 +43,31 @@ def test_hits_equal_a_naive_models(requests, capacity):
         assert unlimited.hit_tokens == 2 * naive_hits(prompts, 1000, "lru")
 
 
+def most_hits(prompts, capacity, warmup):
+    """The best that any order of eviction can do, by trying them all."""
+    best = {frozenset(): 0}
+    for now, prompt in enumerate(prompts):
+        path = {prompt[: end + 1] for end in range(min(len(prompt), capacity))}
+        before, best = best, {}
+        for cached, hits in before.items():
+            others = cached - path
+            for kept in itertools.combinations(others, min(len(others), capacity - len(path))):
+                after = frozenset(path.union(kept))
+                if all(len(prefix) == 1 or prefix[:-1] in after for prefix in after):
+                    best[after] = max(best.get(after, 0), hits + len(cached & path) * (now >= warmup))
+    return max(best.values())
+
+
+def test_no_order_of_eviction_passes_optimal_even_after_a_warm_up():
+    draw = random.Random(0)
+    for _ in range(300):
+        prompts = [tuple(draw.choices(range(3), k=draw.randrange(4))) for _ in range(12)]
+        trace, capacity = read([row(0, len(ids), ids) for ids in prompts], block_size=1), draw.randint(1, 5)
+        (whole,), (late,) = (curve(trace, [capacity], eviction="optimal", warmup=warmup) for warmup in (0, 6))
+        assert whole.hit_tokens == most_hits(prompts, capacity, 0)
+        assert most_hits(prompts, capacity, 6) <= late.hit_tokens <= curve(trace, [None], warmup=6)[0].hit_tokens
+
+
 @pytest.mark.parametrize(
     ("length", "ids", "hits"), [(6, [1], 4), (6, [1, 2], 4), (8, [1, 2], 8), (3, [1], 0), (0, [], 0)]
 )
@@ -78,6 +106,8 @@ def test_capacity_for_a_hit_rate_is_the_least_to_within_a_percent(eviction):
 def test_a_hit_rate_out_of_reach_names_the_ceiling():
     with pytest.raises(ValueError, match=r"an unlimited one hits 52\.12%"):
         capacity_for(read(MOONCAKE), 0.6)
+    with pytest.raises(ValueError, match=r"52\.120%: an unlimited one hits 52\.117%"):
+        capacity_for(read(MOONCAKE), 0.5212)
 
 
 def test_progress_adds_up_to_the_requests_replayed():
