@@ -227,7 +227,7 @@ def _add_fleet_options(command: argparse.ArgumentParser) -> None:
     specs, counts = _list(units.parse_policy), _list(units.parse_count)
     add("--policy", type=specs, default=[None], metavar="NAME,...", help="routing policy (default: least_delay)")
     add("--workers", type=counts, default=[None], metavar="N,...", help="number of workers (default: 8)")
-    add("--decode-workers", type=counts, default=[0], metavar="N,...", help="add a decode pool; --workers only prefill")
+    add("--decode-workers", type=counts, default=[None], metavar="N,...", help="a decode pool; --workers only prefill")
     add("--capacity", type=_list(str), default=[], metavar="SIZE,...", help="KV cache per worker (default: 1M tokens)")
     add("--eviction", type=specs, default="lru", metavar="NAME,...", help="eviction policy (default: %(default)s)")
     add("--speedup", type=_list(units.parse_number), default="1", metavar="X,...", help="make arrivals X times as fast")

@@ -2,15 +2,15 @@
 
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from radixlib import ConfigError, Router, RoutingPolicy
-from radixlib._types import Role
 from radixlib.replay.checks import check_count
 from radixlib.replay.runs import label_of
 
 RoutingSpec: TypeAlias = str | Mapping[str, Any] | RoutingPolicy
 Config: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
+_Role: TypeAlias = Literal["regular", "prefill", "decode"]
 
 DEFAULT_WORKERS = 8
 DEFAULT_CAPACITY = 1_000_000
@@ -29,7 +29,7 @@ def build_fleet(
     *,
     policy: RoutingSpec | None,
     workers: int | None,
-    decode_workers: int,
+    decode_workers: int | None,
     capacity: int | None,
     config: Config | None,
     seed: int,
@@ -45,24 +45,29 @@ def build_fleet(
     for worker in listed:
         router.remove_worker(worker.url)
 
-    prefill = {worker.url: worker.capacity for worker in listed if worker.role != "decode"}
-    decode = {worker.url: worker.capacity for worker in listed if worker.role == "decode"}
+    prefill = {worker.url: worker.capacity or DEFAULT_CAPACITY for worker in listed if worker.role != "decode"}
+    decode = {worker.url: worker.capacity or DEFAULT_CAPACITY for worker in listed if worker.role == "decode"}
     if workers is not None or not listed:
-        prefill, decode = _pool("worker", "workers", DEFAULT_WORKERS if workers is None else workers), {}
-    if check_count("decode_workers", decode_workers, 0):
-        decode = _pool("decode", "decode_workers", decode_workers)
-    if not prefill or (not decode and workers is None and any(worker.role == "prefill" for worker in listed)):
-        raise ConfigError("split pools need both prefill and decode workers, and the configuration has only one kind")
+        count = check_count("workers", DEFAULT_WORKERS if workers is None else workers, 1, MAX_WORKERS)
+        prefill = _pool("worker", count, like=prefill or decode)
+    if not prefill:
+        raise ConfigError("the configuration has decode workers only; list prefill workers too, or give --workers")
+    if decode_workers is not None:
+        decode = _pool("decode", check_count("decode_workers", decode_workers, 0, MAX_WORKERS), like=decode or prefill)
+    elif not decode and workers is None and any(worker.role == "prefill" for worker in listed):
+        raise ConfigError(
+            "the configuration has prefill workers only; list decode workers too, or give --decode-workers"
+        )
 
-    role: Role = "prefill" if decode else "regular"
+    role: _Role = "prefill" if decode else "regular"
     if policy is not None:
         router.policies.set_policy(policy, model=model)
         router.policies.set_prefill_policy(policy, model=model)
     name = router.policies.get_policy(model, role).name
     metadata = {worker.url: worker.metadata for worker in listed}
 
-    def add(pool: dict[str, int | None], role: Role) -> dict[str, int]:
-        sizes = {url: (own or DEFAULT_CAPACITY) if capacity is None else capacity for url, own in pool.items()}
+    def add(pool: dict[str, int], role: _Role) -> dict[str, int]:
+        sizes = pool if capacity is None else dict.fromkeys(pool, capacity)
         for url, tokens in sizes.items():
             router.add_worker(url, role, model=model, capacity=tokens, metadata=metadata.get(url))
         return sizes
@@ -71,5 +76,7 @@ def build_fleet(
     return Fleet(router, model, label, add(prefill, role), add(decode, "decode"))
 
 
-def _pool(prefix: str, argument: str, count: int) -> dict[str, int | None]:
-    return {f"simulated-{prefix}-{number}": None for number in range(check_count(argument, count, 1, MAX_WORKERS))}
+def _pool(prefix: str, count: int, *, like: dict[str, int]) -> dict[str, int]:
+    """`count` workers with the mean capacity of the pool `like`."""
+    capacity = sum(like.values()) // len(like) if like else DEFAULT_CAPACITY
+    return {f"simulated-{prefix}-{number}": capacity for number in range(count)}

@@ -30,7 +30,7 @@ def simulate(
     *,
     policy: RoutingSpec | None = None,
     workers: int | None = None,
-    decode_workers: int = 0,
+    decode_workers: int | None = None,
     capacity: int | None = None,
     eviction: EvictionSpec = "lru",
     config: Config | None = None,
@@ -43,8 +43,9 @@ def simulate(
     """Serve `trace` with `workers` (default 8) workers of `capacity` (default 1,000,000) tokens each.
 
     With `decode_workers`, the pools are split and `workers` only prefill. `config` is what `Router.from_config`
-    takes; `policy`, `workers` and `capacity` override it where they are given. Requests arrive `speedup` times as
-    fast as in the trace. `warmup` and `progress` are as for `curve`. The same arguments give the same result.
+    takes; `policy`, `workers`, `decode_workers` and `capacity` each override just their own part of it. Requests
+    arrive `speedup` times as fast as in the trace. `warmup` and `progress` are as for `curve`. The same arguments give
+    the same result.
     """
     check_trace(trace)
     hardware = Hardware() if hardware is None else hardware

@@ -210,8 +210,25 @@ def test_a_config_gives_the_policies_and_the_fleet_and_arguments_override_it(cha
 
     assert fleet() == ("cache_aware", 2, 1, 200_000)
     assert fleet(policy="round_robin", capacity=500_000) == ("round_robin", 2, 1, 500_000)
-    assert fleet(workers=3) == ("random", 3, 0, 1_000_000)
+    assert fleet(workers=3) == ("cache_aware", 3, 1, 200_000)
+    assert fleet(decode_workers=4) == ("cache_aware", 2, 4, 200_000)
+    assert fleet(workers=3, decode_workers=0) == ("random", 3, 0, 200_000)
     assert simulate(trace, config={"policy": "kv_cost"}) == simulate(trace, policy="kv_cost")
+
+
+@pytest.mark.parametrize(
+    ("decode", "rejected"), [([], 0), ([{"url": "http://b", "role": "decode", "capacity": 200}], 1)]
+)
+def test_more_decode_workers_are_like_the_listed_ones_or_else_like_the_prefill_workers(decode, rejected):
+    config = {"workers": [{"url": "http://a", "role": "prefill", "capacity": 5_000_000}, *decode]}
+    result = simulate(prompts((0, 0, 100, 2_000_000), (1, 0, 100, 1)), config=config, decode_workers=2)
+    assert (result.decode_workers, result.rejected) == (2, rejected)
+
+
+@pytest.mark.parametrize(("role", "remedy"), [("prefill", "give --decode-workers"), ("decode", "give --workers")])
+def test_a_config_with_half_of_a_split_fleet_says_what_to_add(chat, role, remedy):
+    with pytest.raises(ConfigError, match=remedy):
+        simulate(chat, config={"workers": [{"url": "http://a", "role": role}]})
 
 
 def test_a_config_with_several_models_is_refused(chat):
