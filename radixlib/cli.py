@@ -13,7 +13,7 @@ from typing import NoReturn, TypeVar
 
 from tqdm import tqdm
 
-from radixlib.errors import RadixError
+from radixlib import RadixError
 from radixlib.replay import (
     Hardware,
     Trace,

@@ -48,6 +48,11 @@ def test_imports_point_one_way(part):
         assert parts_imported_by(path) <= MAY_IMPORT[part] | SHARED | {part}, path
 
 
+def test_replay_uses_the_public_api_only():
+    for path in SOURCE.glob("replay/*.py"):
+        assert parts_imported_by(path) <= {"", "gateway", "replay"}, path
+
+
 def test_every_part_has_a_place_in_that_order():
     parts = {path.stem for path in SOURCE.iterdir() if path.suffix == ".py" or (path / "__init__.py").exists()}
     assert parts - {"__init__", "__main__"} <= SHARED | set(MAY_IMPORT)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from radixlib.errors import TraceError
+from radixlib import TraceError
 from radixlib.replay import fields, limits, request_logs
 from radixlib.replay.builder import TraceBuilder
 from radixlib.replay.checks import check_count

@@ -1,11 +1,11 @@
 """What every kind of replay shares: the warm-up, progress, and the names of policies in results."""
 
 import numbers
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from radixlib import EvictionPolicy
-from radixlib._specs import fold_name
 from radixlib.replay.checks import check_count, check_real
 from radixlib.replay.trace import Trace
 
@@ -16,7 +16,10 @@ _PROGRESS_STEP = 500
 
 
 def is_optimal(eviction: object) -> bool:
-    return isinstance(eviction, str) and fold_name(eviction) == "optimal"
+    """Whether this is a spec of `optimal`, which has no options."""
+    if isinstance(eviction, Mapping) and len(eviction) == 1:
+        eviction = eviction.get("name")
+    return isinstance(eviction, str) and re.sub("[-_]", "", eviction.lower()) == "optimal"
 
 
 def check_capacity(trace: Trace, capacity: object) -> int:

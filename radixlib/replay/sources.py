@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
-from radixlib.errors import TraceError
+from radixlib import TraceError
 from radixlib.replay import limits
 
 Source: TypeAlias = str | os.PathLike[str] | IO[bytes]

@@ -3,6 +3,7 @@
 Each arrives at a rate that keeps eight default workers busy, but not overloaded, under round robin.
 """
 
+import difflib
 import heapq
 import itertools
 import math
@@ -10,7 +11,7 @@ import random
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from radixlib._specs import fold_name, unknown_name
+from radixlib import ConfigError
 from radixlib.replay.builder import TraceBuilder
 from radixlib.replay.checks import check_count
 from radixlib.replay.trace import Trace
@@ -117,8 +118,9 @@ def generate_trace(workload: str = "chat", *, requests: int = 6000, seed: int = 
     """
     if not isinstance(workload, str):
         raise TypeError(f"workload must be a str, not {workload!r}")
-    if (name := fold_name(workload)) not in WORKLOADS:
-        raise unknown_name("workload", workload, WORKLOADS)
+    if (name := workload.lower()) not in WORKLOADS:
+        hint = next((f"; did you mean {nearest!r}?" for nearest in difflib.get_close_matches(name, WORKLOADS)), ".")
+        raise ConfigError(f"unknown workload {workload!r}{hint} Known: {', '.join(WORKLOADS)}")
     requests = check_count("requests", requests, 1, MAX_REQUESTS)
     sessions = WORKLOADS[name](_Author(check_count("seed", seed, 0, 2**63 - 1)))
 

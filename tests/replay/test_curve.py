@@ -83,6 +83,11 @@ def test_the_warm_up_fills_the_cache_and_is_not_counted(warmup):
     assert (point.requests, point.input_tokens, point.hit_tokens) == (2, 512 + 1700, 3 * 512)
 
 
+@pytest.mark.parametrize("spec", ["OPTIMAL", {"name": "optimal"}])
+def test_optimal_is_named_like_any_policy(spec):
+    assert curve(read(MOONCAKE), [1024], eviction=spec) == curve(read(MOONCAKE), [1024], eviction="optimal")
+
+
 def test_default_capacities_end_where_everything_fits():
     trace = generate_trace(requests=300)
     points = curve(trace)
