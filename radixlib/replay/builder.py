@@ -17,6 +17,7 @@ class TraceBuilder:
         self.input_lengths = array("q")
         self.output_lengths = array("q")
         self.id_counts = array("q")
+        self.guessed_prompts = self.guessed_answers = False
         self._scopes = array("Q")
         self._sessions = array("Q")
         self._ids = array("Q")
@@ -65,6 +66,8 @@ class TraceBuilder:
             times=(times[order] - times.min()) / per_second,
             input_lengths=input_lengths[order],
             output_lengths=np.array(self.output_lengths)[order],
+            _guessed_prompts=self.guessed_prompts,
+            _guessed_answers=self.guessed_answers,
             _sessions=np.array(self._sessions)[order],
             _ids=_number_by_first_use(gather(ids, offsets_of(counts), order)),
         )

@@ -18,6 +18,8 @@ from radixlib.replay.trace import Trace
 
 TIME_UNITS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
+_LONGEST_GAP = 20 * 365 * 86400  # seconds between two requests
+
 
 class _Format(NamedTuple):
     name: str
@@ -98,6 +100,7 @@ class _Reader:
         if self._time_style in ("a date", "missing"):
             time_unit = "s"
         unit = time_unit or _unix_time_unit(min(self._builder.times)) or self._format.time_unit
+        self._check_times(TIME_UNITS[unit])
         return self._builder.finish(
             name,
             self._format.name,
@@ -160,10 +163,14 @@ class _Reader:
         if row is None:
             raise ValueError(f"the rows before are a request log, and this one is in the {_detect(value).name} format")
         self._block_size = self._block_size or _LOG.block_size
-        length, ids, scope = request_logs.read_prompt(row, self._block_size)
-        time = self._time(row, request_logs.TIME_FIELDS)
-        output_length = request_logs.read_output_length(row)
-        self._builder.add(time, length, output_length, ids, scope=scope, session=fields.session_of(row))
+        prompts = request_logs.read_prompts(row, self._block_size)
+        time, session = self._time(row, request_logs.TIME_FIELDS), fields.session_of(row)
+        logged = request_logs.logged_output_length(row)
+        output_length = request_logs.guessed_output_length(row) if logged is None else logged // len(prompts)
+        self._builder.guessed_answers |= logged is None
+        for prompt in prompts:
+            self._builder.guessed_prompts |= prompt.is_text
+            self._builder.add(time, prompt.length, output_length, prompt.ids, scope=prompt.scope, session=session)
 
     def _time(self, row: Row, names: Sequence[str]) -> float:
         name = first_present(row, names) or (names[0] if names[0] in row else None)
@@ -172,6 +179,19 @@ class _Reader:
         if style != self._time_style:
             raise ValueError(f"{name or names[0]!r} is {style} here, but {self._time_style} in the rows before")
         return time
+
+    def _check_times(self, per_second: int) -> None:
+        """A gap of decades comes from mixed units, or from a 0 among Unix times. The smaller side is blamed."""
+        times = np.array(self._builder.times)
+        order = np.argsort(times, kind="stable")
+        gaps = np.flatnonzero(np.diff(times[order]) > _LONGEST_GAP * per_second)
+        if len(gaps):
+            row = int(min(order[gaps[0] + 1 :], order[: gaps[0] + 1], key=len).min())
+            cause = "the timestamp is decades from the others; all need one origin and one unit (see --time-unit)"
+            raise self._error(row, cause)
+
+    def _error(self, row: int, cause: str) -> TraceError:
+        return trace_error(self._file_names[bisect_right(self._file_starts, row) - 1], self._lines[row], cause)
 
     def _state_block_size(self, size: int) -> None:
         if self._block_size not in (None, size):
@@ -197,9 +217,8 @@ class _Reader:
                 size = best
         row = int(misfits(size)[0])
         expected = " or ".join(map(str, sorted({lengths[row] // size, -(-lengths[row] // size)})))
-        raise trace_error(
-            self._file_names[bisect_right(self._file_starts, row) - 1],
-            self._lines[row],
+        raise self._error(
+            row,
             f"{lengths[row]} tokens in blocks of {size} need {expected} 'hash_ids', not {counts[row]}; "
             "if the blocks have another size, give it with --block-size",
         )

@@ -31,6 +31,8 @@ class Trace:
     # A lease leaves one symbol to compute, so replaying these ids as tokens lets exactly the whole blocks hit.
     _ids: NDArray[np.int32]
     _sessions: NDArray[np.uint64]  # a hash of the conversation that each request belongs to; 0 where unknown
+    _guessed_prompts: bool  # some prompts were text, whose length in tokens is an estimate
+    _guessed_answers: bool  # the log did not give every answer's length
     _offsets: NDArray[np.int64] = field(init=False)
 
     def __post_init__(self) -> None:

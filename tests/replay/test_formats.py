@@ -99,6 +99,20 @@ def test_time_units(times, unit):
     assert read([row(time, 1, [1]) for time in times], time_unit=unit).times.tolist() == [0, 2]
 
 
+@pytest.mark.parametrize(
+    ("times", "line"),
+    [
+        ((1_700_000_000, 0, 1_700_000_002), 2),
+        ((0, 1_700_000_000_000, 1_700_000_002_000), 1),
+        ((1_700_000_000, 1_700_000_001, 1_700_000_002_000), 3),
+        (("2025-01-01T10:00:00Z", "0001-01-01T00:00:00Z", "2025-01-01T10:00:01Z"), 2),
+    ],
+)
+def test_a_timestamp_of_another_unit_or_origin_is_blamed(times, line):
+    with pytest.raises(TraceError, match=f"line {line}: the timestamp is decades from the others"):
+        read([{"timestamp": time, "prompt": "a"} for time in times])
+
+
 def test_a_chat_log_shares_earlier_turns_within_one_model_and_salt():
     first, more = ("q" * 640,), ("a" * 64, "and then?")
     trace = read([chat(*first), chat(*first, *more), chat(*first, model="b"), chat(*first, cache_salt="x")])
@@ -114,6 +128,9 @@ def test_a_chat_log_shares_earlier_turns_within_one_model_and_salt():
         lambda ids: {"prompt": ids},
         lambda ids: {"prompt": [ids]},
         lambda ids: {"input_ids": ids},
+        lambda ids: {"input_ids": [ids]},
+        lambda ids: {"request_body": json.dumps({"prompt": ids})},
+        lambda ids: {"custom_id": "1", "params": {"prompt": ids}},
         lambda ids: {"token_ids": list(map(str, ids))},
         lambda ids: {"prompt": "ignored", "prompt_token_ids": ids},
         lambda ids: {"custom_id": "1", "body": {"prompt": ids}},
@@ -128,6 +145,35 @@ def test_logs_of_token_ids(wrap):
 def test_text_counts_whole_characters(wrap):
     trace = read([wrap("你好世界" * 3), wrap("你好世界你好世界你好世\ud800!")], block_size=1)
     assert (trace.input_lengths.tolist(), shared_blocks(trace, 0, 1)) == ([3, 4], 2)
+
+
+@pytest.mark.parametrize("prompts", [["abcdefgh", "abcdXYZ"], [[1, 2], [1, 3]]])
+def test_each_prompt_of_a_batch_is_a_request(prompts):
+    trace = read([{"prompt": prompts, "usage": {"completion_tokens": 10}}], block_size=1)
+    assert contents(trace)[1:4] == ([0, 0], [2, 2], [5, 5])
+    assert shared_blocks(trace, 0, 1) == 1
+
+
+@pytest.mark.parametrize(
+    ("fields", "length"),
+    [
+        ({"usage": {"completion_tokens": 5}, "response": {"text": "hi"}}, 5),
+        ({"response": {"status_code": 200, "body": {"usage": {"completion_tokens": 5}}}}, 5),
+        ({"response_body": json.dumps({"usage": {"completion_tokens": 5}})}, 5),
+        ({"response": {"meta_info": {"completion_tokens": 5}}}, 5),
+        ({"response": "{ and so on"}, 99),
+        ({"max_tokens": -1}, 256),
+        ({"max_tokens": 2**31 - 1}, 256),
+    ],
+)
+def test_where_logs_keep_the_answers_length(fields, length):
+    assert read([{"prompt": "a", "max_tokens": 99} | fields]).output_lengths.tolist() == [length]
+
+
+@pytest.mark.parametrize("name", ["ts", "created", "@timestamp", "start_time", "startTime"])
+def test_where_logs_keep_the_time(name):
+    trace = read([{name: f"2025-01-01 10:00:0{second},500", "prompt": "a"} for second in (0, 7)])
+    assert trace.times.tolist() == [0, 7]
 
 
 def test_a_responses_request_reads_like_the_same_chat():
