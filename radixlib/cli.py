@@ -9,7 +9,8 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, fields
-from typing import NoReturn, TypeVar
+from functools import partial
+from typing import Any, NoReturn, TypeVar
 
 from tqdm import tqdm
 
@@ -41,6 +42,9 @@ _CLOSED_PIPE = 141
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the program, and return its exit status."""
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:  # closed by the caller
+            setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -195,13 +199,37 @@ def _list(parse: Callable[[str], Item]) -> Callable[[str], list[Item]]:
     return _one(parse_items)
 
 
+class _Gather(argparse.Action):
+    """`--policy a --policy b` is `--policy a,b`. Unlike argparse's own "extend", this replaces the default."""
+
+    def __call__(self, parser: object, namespace: argparse.Namespace, values: Any, option: str | None = None) -> None:
+        before = getattr(namespace, self.dest)
+        before = [] if before is self.default else before
+        setattr(namespace, self.dest, before + [value for value in values if value not in before])
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib import metadata  # slow to import, and only needed here
+
+        try:
+            print("radixlib", metadata.version("radixlib-kv"))
+        except metadata.PackageNotFoundError:
+            print("radixlib, from a checkout that is not installed")
+        parser.exit()
+
+
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(allow_abbrev=False, **settings)  # a later option would break scripts that abbreviate
+
     def error(self, message: str) -> NoReturn:
         raise ValueError(message)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="radixlib", description="Replay a trace of LLM requests, to size a cache or choose a policy.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(required=True, metavar="{simulate,curve}")
     lists = "An option marked ,... takes a list; every combination is run. A policy's options follow its name: %s."
 
@@ -223,7 +251,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_fleet_options(command: argparse.ArgumentParser) -> None:
-    add = command.add_argument_group("fleet").add_argument
+    group = command.add_argument_group("fleet")
+    add = partial(group.add_argument, action=_Gather)
     specs, counts = _list(units.parse_policy), _list(units.parse_count)
     add("--policy", type=specs, default=[None], metavar="NAME,...", help="routing policy (default: least_delay)")
     add("--workers", type=counts, default=[None], metavar="N,...", help="number of workers (default: 8)")
@@ -231,7 +260,7 @@ def _add_fleet_options(command: argparse.ArgumentParser) -> None:
     add("--capacity", type=_list(str), default=[], metavar="SIZE,...", help="KV cache per worker (default: 1M tokens)")
     add("--eviction", type=specs, default="lru", metavar="NAME,...", help="eviction policy (default: %(default)s)")
     add("--speedup", type=_list(units.parse_number), default="1", metavar="X,...", help="make arrivals X times as fast")
-    add("--config", metavar="FILE", help="a router's TOML or JSON file; the options above override it")
+    group.add_argument("--config", metavar="FILE", help="a router's TOML or JSON file; the options above override it")
 
 
 def _add_hardware_options(command: argparse.ArgumentParser) -> None:
@@ -253,7 +282,7 @@ def _add_hardware_options(command: argparse.ArgumentParser) -> None:
 
 
 def _add_cache_options(command: argparse.ArgumentParser) -> None:
-    add = command.add_argument_group("cache").add_argument
+    add = partial(command.add_argument_group("cache").add_argument, action=_Gather)
     add(
         "--capacity", type=_list(str), default=[], metavar="SIZE,...", help="sizes (default: a range to suit the trace)"
     )

@@ -1,8 +1,12 @@
 """Charts of results. matplotlib is imported only when one is asked for."""
 
 import importlib.util
+import io
 import os
+import shutil
+import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,11 +14,12 @@ from radixlib.replay.measures import SimulationResult
 from radixlib.replay.report import printable, varying_settings
 from radixlib.replay.runs import is_optimal
 from radixlib.replay.sizing import CurvePoint
-from radixlib.replay.units import format_count
+from radixlib.replay.units import decimals_for, format_count
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+    from matplotlib.text import Text
 
 _STYLE: dict[Any, Any] = {
     "axes.axisbelow": True,
@@ -38,6 +43,11 @@ def check_plot_path(path: str | os.PathLike[str]) -> None:
         raise ValueError(f"a plot's file must end in .png or .svg, not {os.fspath(path)!r}")
     if not Path(path).parent.is_dir():
         raise ValueError(f"the plot's folder {os.fspath(Path(path).parent)!r} does not exist")
+    target = Path(os.path.realpath(path))
+    if target.exists() and not target.is_file():
+        raise ValueError(f"the plot's file {os.fspath(path)!r} exists, and is not a regular file")
+    if not os.access(target.parent, os.W_OK) or (target.exists() and not os.access(target, os.W_OK)):
+        raise PermissionError(f"there is no permission to write the plot {os.fspath(path)!r}")
     if importlib.util.find_spec("matplotlib") is None:
         raise ImportError("plots need matplotlib; in the radixlib checkout, run: pip install '.[plot]'")
 
@@ -57,15 +67,52 @@ def plot(
     import matplotlib
     from matplotlib.figure import Figure
 
-    with matplotlib.rc_context(_STYLE):
+    picture, kind = io.BytesIO(), Path(path).suffix[1:].lower()
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        # An SVG's text is drawn with its viewer's fonts, so what matplotlib's own lack does not matter.
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
         figure = Figure()
         if points:
             _draw_curves(figure, points)
         else:
             _draw_simulations(figure, simulations)
         if title:
-            figure.suptitle(printable(title))
-        figure.savefig(path, metadata={"Date": None})
+            heading = figure.suptitle(printable(title))
+            if kind == "png":
+                _find_fonts(heading)
+        figure.savefig(picture, format=kind, metadata={"Date": None})
+    _replace(Path(os.path.realpath(path)), picture.getvalue())
+
+
+def _replace(path: Path, content: bytes) -> None:
+    """Writes all or nothing, so that a full disk or Ctrl-C does not cost the chart that was there."""
+    draft = path.with_name(f".radixlib-{os.urandom(8).hex()}")
+    try:
+        draft.write_bytes(content)
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _find_fonts(text: "Text") -> None:
+    """Adds installed fonts for what the default one lacks, such as Chinese, and spells out what none of them has."""
+    from matplotlib.font_manager import findfont, fontManager, get_font
+
+    families = list(text.get_fontfamily())
+    missing = set(map(ord, text.get_text())) - get_font(findfont(text.get_fontproperties())).get_charmap().keys()
+    for font in fontManager.ttflist:
+        if not missing:
+            break
+        # The "Last Resort" font has a placeholder for every character.
+        if font.style == "normal" and font.weight == 400 and "Last Resort" not in font.name:
+            with suppress(OSError, RuntimeError):  # matplotlib's list of fonts may be out of date
+                if found := missing & get_font(font.fname).get_charmap().keys():
+                    families.append(font.name)
+                    missing -= found
+    text.set_fontfamily(families)
+    text.set_text(text.get_text().translate({code: ascii(chr(code))[1:-1] for code in missing}))
 
 
 def _draw_curves(figure: "Figure", points: list[CurvePoint]) -> None:
@@ -110,15 +157,16 @@ def _draw_simulations(figure: "Figure", results: list[SimulationResult]) -> None
         labels += [group] if group else []
         for result in members:
             bars[len(labels)] = result
-            labels.append(result.policy)
+            labels.append(result.policy + (f" ({result.rejected:,} rejected)" if result.rejected else ""))
 
     figure.set_size_inches(10 + bool(settings), min(1.3 + 0.33 * len(labels), 100))
     panels = figure.subplots(1, 3, sharey=True)
     colours = [f"C{policies.index(result.policy) % 10}" for result in bars.values()]
+    seconds = f"{{:,.{decimals_for(result.ttft_mean for result in results)}f}}"
     measures = (
         ("Cache hit rate (%)", "{:.1f}", [100 * result.hit_rate for result in bars.values()]),
-        ("Mean time to first token (s)", "{:,.2f}", [result.ttft_mean for result in bars.values()]),
-        ("p99 time to first token (s)", "{:,.2f}", [result.ttft_p99 for result in bars.values()]),
+        ("Mean time to first token (s)", seconds, [result.ttft_mean for result in bars.values()]),
+        ("p99 time to first token (s)", seconds, [result.ttft_p99 for result in bars.values()]),
     )
     for axes, (heading, form, values) in zip(panels, measures, strict=True):
         axes.bar_label(axes.barh(list(bars), values, color=colours), fmt=form, padding=3, fontsize="small")

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from radixlib.replay.hardware import Hardware
 from radixlib.replay.measures import SimulationResult
-from radixlib.replay.request_logs import CHARS_PER_TOKEN
+from radixlib.replay.request_logs import CHARS_PER_TOKEN, DEFAULT_OUTPUT_LENGTH
 from radixlib.replay.runs import is_optimal
 from radixlib.replay.sizing import CurvePoint
 from radixlib.replay.trace import Trace
-from radixlib.replay.units import format_bytes, format_count, format_duration
+from radixlib.replay.units import decimals_for, format_bytes, format_count, format_duration
 
 _OVERLOADED = 1.0
 _SHORT_OF_MEMORY = 0.01
@@ -102,6 +102,8 @@ def curve_text(
 
 def simulation_text(trace: Trace, results: Sequence[SimulationResult], hardware: Hardware) -> str:
     settings = varying_settings(results)
+    rejects = any(result.rejected for result in results)
+    decimals = decimals_for(result.ttft_mean for result in results)
     headings = [
         "policy",
         *(setting.heading for setting in settings),
@@ -113,23 +115,26 @@ def simulation_text(trace: Trace, results: Sequence[SimulationResult], hardware:
         "output\ntokens/s",
         "prefill\nload",
         "busiest\nworker",
+        *["rejected\nrequests"] * rejects,
     ]
     rows = [
         [
             result.policy,
             *(setting.show(result) for setting in settings),
             f"{result.hit_rate:.1%}",
-            *(f"{seconds:,.2f} s" for seconds in (result.ttft_mean, result.ttft_p50, result.ttft_p99)),
+            *(f"{seconds:,.{decimals}f} s" for seconds in (result.ttft_mean, result.ttft_p50, result.ttft_p99)),
             f"{result.tpot_mean * 1000:,.1f} ms",
             f"{result.output_tokens_per_second:,.0f}",
             f"{result.prefill_load:.0%}",
             f"{result.imbalance:.2f}x",
+            *[f"{result.rejected:,}"] * rejects,
         ]
         for result in results
     ]
     return "\n".join(
         [
             *_about_trace(trace, results[0].requests),
+            *_about_answers(trace),
             *_about_fleet(results, {setting.heading for setting in settings}, hardware),
             "",
             *_table(headings, rows),
@@ -148,17 +153,28 @@ def _about_trace(trace: Trace, counted: int) -> list[str]:
         source = f"none given, so this is a {title_of(trace)}"
     else:
         source = f"{printable(trace.name)} ({trace.format})"
-    span = f" over {format_duration(trace.times[-1])}" if trace.timed else ", without timestamps, so one a second"
+    span = f" over {format_duration(trace.times[-1])}" if trace.times[-1] else ", all at once"
+    span = span if trace.timed else ", without timestamps, so one a second"
+    requests = f"{len(trace):,} requests{span}" if len(trace) > 1 else "1 request"
     lines = [
         f"Trace    {source}",
-        f"         {len(trace):,} requests{span}; mean prompt {trace.input_lengths.mean():,.0f} tokens, "
-        f"in blocks of {trace.block_size}",
+        f"         {requests}; mean prompt {trace.input_lengths.mean():,.0f} tokens, in blocks of {trace.block_size}",
     ]
-    if trace.format == "request log":
+    if trace._guessed_prompts:
         lines.append(f"         text counts as {CHARS_PER_TOKEN} characters a token")
     if counted < len(trace):
-        lines.append(f"         the first {len(trace) - counted:,} are a warm-up, and are not counted")
+        lines.append(f"         a warm-up of the first {len(trace) - counted:,} is not counted")
     return lines
+
+
+def _about_answers(trace: Trace) -> list[str]:
+    """A generous `max_tokens` can fill a simulated fleet with answers that were never that long."""
+    if not trace._guessed_answers:
+        return []
+    return [
+        f"         mean answer {trace.output_lengths.mean():,.0f} tokens: where the log has no usage, "
+        f"an answer counts as its max_tokens, or else {DEFAULT_OUTPUT_LENGTH}"
+    ]
 
 
 def _about_fleet(results: Sequence[SimulationResult], varying: set[str], hardware: Hardware) -> list[str]:
@@ -185,7 +201,7 @@ def _remarks(results: Sequence[SimulationResult], *, varied: bool) -> list[str]:
     remarks = []
     best = min(results, key=lambda result: result.ttft_mean)
     worst = max(results, key=lambda result: result.ttft_mean)
-    if not varied and (ratio := worst.ttft_mean / best.ttft_mean) >= 1.05:
+    if not varied and best.ttft_mean > 0 and (ratio := worst.ttft_mean / best.ttft_mean) >= 1.05:
         remarks.append(
             f"On average, users wait {ratio:.1f} times as long under {printable(worst.policy)} "
             f"as under {printable(best.policy)}."
@@ -195,7 +211,10 @@ def _remarks(results: Sequence[SimulationResult], *, varied: bool) -> list[str]:
     if (waited := max(result.waited_for_memory / result.requests for result in results)) >= _SHORT_OF_MEMORY:
         remarks.append(f"Up to {waited:.0%} of requests waited for memory, because running requests filled a worker.")
     if rejected := max(result.rejected for result in results):
-        remarks.append(f"Up to {rejected:,} requests were too long for a worker's capacity, and were rejected.")
+        remarks.append(
+            f"Up to {rejected:,} {'request was' if rejected == 1 else 'requests were'} too long for a worker's "
+            "capacity. A rejected request counts as a miss, and is left out of the times."
+        )
     return ["", *remarks] if remarks else []
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any
 
@@ -108,4 +109,10 @@ def format_duration(seconds: float) -> str:
     for name, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
         if seconds >= 2 * size:
             return f"{seconds / size:,.1f} {name}"
-    return f"{seconds:.3g} seconds"
+    return "1 second" if seconds == 1 else f"{seconds:.3g} seconds"
+
+
+def decimals_for(seconds: Iterable[float]) -> int:
+    """Two, or as many more as it takes for the shortest of these times not to read as nothing."""
+    shortest = min((time for time in seconds if time > 0), default=1)
+    return 2 + (shortest < 0.02) + (shortest < 0.002)

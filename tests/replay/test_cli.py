@@ -10,7 +10,7 @@ import pytest
 
 from radixlib.cli import main
 from radixlib.replay import curve, plot, simulate
-from tests.replay.samples import MOONCAKE, lines, read
+from tests.replay.samples import MOONCAKE, lines, read, row
 
 COMMON_FIELDS = {"eviction", "capacity", "requests", "input_tokens", "hit_tokens", "hit_rate"}
 
@@ -86,6 +86,56 @@ def test_the_table_remarks_on_a_fleet_that_is_too_small(run, trace, arguments, r
     assert remark not in run("simulate", trace)
 
 
+def test_rejected_requests_are_shown_beside_the_times_that_leave_them_out(run, trace):
+    text = run("simulate", trace, "--capacity", "1536,1M")
+    assert [line.split()[-1] for line in text.splitlines() if line.startswith("least_delay")] == ["2", "0"]
+    assert "rejected" not in run("simulate", trace)
+
+
+def test_short_times_keep_their_digits(run, trace):
+    Path(trace).write_text(lines([row(0, 12, [])]))
+    text = run("simulate", trace)
+    assert "0.0012 s" in text
+    assert "1 request;" in text
+
+
+def test_times_too_short_to_measure_are_not_compared(run, trace):
+    Path(trace).write_text(lines([row(0, 1, []), row(10**9, 1, [])]))
+    assert "times as long" not in run("simulate", trace, "--prefill-rate", "1e12", "--warmup", "1")
+
+
+@pytest.mark.parametrize(
+    ("request_", "notes"),
+    [
+        ({"prompt": [1, 2], "usage": {"completion_tokens": 5}}, []),
+        ({"prompt": "text", "usage": {"completion_tokens": 5}}, ["4 characters a token"]),
+        ({"prompt": [1, 2], "max_tokens": 32_000}, ["mean answer 32,000 tokens"]),
+    ],
+)
+def test_the_table_says_which_lengths_are_guesses(run, trace, request_, notes):
+    Path(trace).write_text(lines([request_]))
+    text = run("simulate", trace)
+    assert [note for note in ("4 characters a token", "mean answer 32,000 tokens") if note in text] == notes
+
+
+def test_a_repeated_option_adds_to_its_list(run, trace):
+    output = run("curve", trace, "--capacity", "1k", "--capacity", "2k,1k", "--eviction", "fifo", "--json")
+    assert [(row["eviction"], row["capacity"]) for row in output["results"]] == [("fifo", 1000), ("fifo", 2000)]
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out.startswith("radixlib")
+
+
+@pytest.mark.parametrize(("stream", "source", "status"), [("stdin", "-", 2), ("stdout", None, 0), ("stderr", None, 0)])
+def test_a_closed_stream_is_like_an_empty_one(monkeypatch, trace, stream, source, status):
+    monkeypatch.setattr(sys, stream, None)
+    assert main(["curve", source or trace]) == status
+    getattr(sys, stream).close()
+
+
 def test_no_decoding_is_still_valid_json(run, trace):
     assert run("simulate", trace, "--decode-rate", "inf", "--json")["hardware"]["decode_rate"] is None
 
@@ -142,6 +192,8 @@ def test_a_config_file(run, trace):
         ("curve trace.jsonl --target-hit-rate 90%", "an unlimited one hits 52.12%"),
         ("curve trace.jsonl --plot chart.gif", ".png or .svg"),
         ("curve trace.jsonl --plot nowhere/chart.png", "does not exist"),
+        ("curve trace.jsonl --plot folder.png", "is not a regular file"),
+        ("curve trace.jsonl --cap 1M", "unrecognized arguments: --cap"),
         ("curve trace.jsonl --workload rag", "cannot go with a trace"),
         ("curve trace.jsonl --requests 0", "at least 1"),
         ("curve --block-size 16", "none was given"),
@@ -161,6 +213,7 @@ def test_a_config_file(run, trace):
 )
 def test_bad_input_gets_one_line_and_status_2(capsys, trace, arguments, cause):
     Path("broken.jsonl").write_text(lines(MOONCAKE) + '{"timestamp": 5')
+    Path("folder.png").mkdir()
     assert main(arguments.split(" ") if arguments else []) == 2
     out, err = capsys.readouterr()
     assert (out, err.count("\n")) == ("", 1)
@@ -209,6 +262,31 @@ def test_plots_from_python(tmp_path):
     assert (tmp_path / "chart.PNG").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(TypeError, match="must all come from"):
         plot([*curve(trace), simulate(trace)], tmp_path / "mixed.png")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_title_in_any_script_stays_readable(tmp_path):
+    pytest.importorskip("matplotlib")
+    points = curve(read(MOONCAKE), [1024])
+    for title in ("日本", "中文"):
+        plot(points, tmp_path / f"{title}.png", title=title)
+    assert (tmp_path / "日本.png").read_bytes() != (tmp_path / "中文.png").read_bytes()
+    plot(points, tmp_path / "chart.svg", title="日本")
+    assert "日本" in ElementTree.parse(tmp_path / "chart.svg").getroot().itertext()
+
+
+def test_a_plot_that_fails_leaves_the_old_chart(monkeypatch, tmp_path):
+    pytest.importorskip("matplotlib")
+
+    def fill_the_disk(path, content):
+        path.write_text("half")
+        raise OSError("No space left on device")
+
+    (tmp_path / "chart.svg").write_text("old")
+    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        plot(curve(read(MOONCAKE), [1024]), tmp_path / "chart.svg")
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("chart.svg", "old")]
 
 
 def test_a_plot_without_the_extra_says_how_to_install_it(capsys, monkeypatch, trace):
