@@ -12,6 +12,7 @@ cdef class Node:
     cdef uint64_t serial
     cdef uint32_t departures
     cdef bint any_tier  # a handle on a host prefix; the others go stale when their end leaves the device
+    cdef object namespace  # in which the root was reached: it is every namespace's, so it cannot tell
 
     cdef void point_at(self, NodeId node) noexcept
 

@@ -2,6 +2,7 @@
 
 cimport cython
 
+from radixlib._core.arguments cimport brief
 from radixlib.cache.store cimport CacheNode
 
 from radixlib.errors import StaleNodeError
@@ -91,7 +92,7 @@ cdef Node handle_on(Store store, NodeId node):
 
 cdef NodeId resolve(Store store, object handle, str name) except -1:
     if type(handle) is not Node:
-        raise TypeError(f"{name} must be a Node, such as match.node, not {type(handle).__name__}")
+        raise TypeError(f"{name} must be a Node, such as match.node, not {brief(handle)}")
     cdef Node node = <Node>handle
     if node.store is not store:
         raise StaleNodeError(f"{name} belongs to another cache")

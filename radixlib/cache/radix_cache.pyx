@@ -10,7 +10,7 @@ from radixlib.cache.core cimport Amounts, Core
 from radixlib.cache.insertion cimport Differences, Insertion, apply, compare, locate
 from radixlib.cache.locks cimport lock, unlock
 from radixlib.cache.lookup cimport Found, cut_ends, find, refresh, usable_on_device
-from radixlib.cache.node cimport handle_on, resolve
+from radixlib.cache.node cimport Node, handle_on, resolve
 from radixlib.cache.recurrent cimport NO_STATE
 from radixlib.cache.results cimport EvictResult, InsertResult, MatchResult, collect_freed
 from radixlib.cache.store cimport Store
@@ -68,7 +68,11 @@ cdef class RadixCache(CacheView):
         cdef Core core = enter(self)
         try:
             read_offer(core, &insertion, tokens, slots, window_slots)
-            insertion.start = ROOT if after is None else continued_node(core.store, after, namespace)
+            insertion.start = ROOT
+            if after is not None:
+                insertion.start = continued_node(core.store, after, namespace)
+                if namespace is None:
+                    namespace = (<Node>after).namespace
             return insert(core, namespace, &insertion) if core.sharing else give_back(core, &insertion)
         finally:
             core.leave()
@@ -166,6 +170,8 @@ cdef MatchResult match(Core core, object namespace, bint counted):
 
     cut_ends(core, &found)
     result.node = handle_on(store, found.device.node)
+    if found.device.node == ROOT:
+        result.node.namespace = namespace
     result.host_node = handle_on(store, found.host.node) if result.host_length else result.node
     refresh(core, &found, namespace, core.tokens.data, pages, counted)
     if counted:
@@ -229,6 +235,8 @@ cdef InsertResult insert(Core core, object namespace, Insertion* insertion):
 
     result.node = handle_on(core.store, ROOT)  # made ahead, so that nothing can fail once the cache owns the slots
     result.node.point_at(apply(core, namespace, insertion))
+    if result.node.id == ROOT:
+        result.node.namespace = namespace
     return result
 
 

@@ -21,6 +21,7 @@ class Handle:
     node: object
     page: Page
     departures: int | None  # None for a handle on a host page, which does not mind the device
+    namespace: object
 
     @property
     def stale(self):
@@ -47,7 +48,7 @@ class Comparison:
     def __init__(self, rng, kind, policy):
         self.rng, self.kind = rng, kind
         self.page_size = rng.choice([1, 1, 2, 3])
-        window, self.host_pages = rng.randint(1, 3 * self.page_size), rng.choice([3, 8, 20, 200])
+        window, self.host_pages = rng.randint(1, rng.choice([3, 7]) * self.page_size), rng.choice([3, 8, 20, 200])
         self.cache = kind.cache(self.page_size, POLICIES[policy], window, self.host_pages * self.page_size)
         self.model = Model(self.page_size, policy, window if kind.window else None, kind.recurrent)
         self.fresh = itertools.count()
@@ -69,8 +70,9 @@ class Comparison:
     def prompt(self):
         return related_tokens(self.rng, self.prompts[-8:], self.page_size, 4), self.rng.choice(NAMESPACES)
 
-    def keep(self, node, page):
-        self.handles.append(Handle(node, page, None if page.path and page.slot is None else page.departures))
+    def keep(self, node, page, namespace):
+        departures = None if page.path and page.slot is None else page.departures
+        self.handles.append(Handle(node, page, departures, namespace))
         del self.handles[:-12]
         assert node.depth == len(page.prefix)
 
@@ -86,8 +88,8 @@ class Comparison:
         assert found.window_slots.tolist() == [page.window_slot for page in self.model.last_window(device)]
         assert found.state == device.state
         self.model.use(host.path, host.path if count else [])
-        self.keep(found.node, device)
-        self.keep(found.host_node, host)
+        self.keep(found.node, device, namespace)
+        self.keep(found.host_node, host, namespace)
         self.requests += count
         self.input_tokens += count * len(tokens)
         self.hit_tokens += count * found.length
@@ -111,7 +113,7 @@ class Comparison:
                     self.cache.insert([], [], after=after)
                 return
             tokens = tokens[len(start.prefix) :] or tokens[: 2 * self.page_size]
-            namespace = start.namespace if start.path else namespace
+            namespace = handle.namespace if start.path or namespace is None else namespace
         whole, with_state = len(tokens) // self.page_size, self.kind.recurrent and rng.random() < 0.8
         if with_state:
             tokens = tokens[: whole * self.page_size]
@@ -123,7 +125,7 @@ class Comparison:
         state = self.offered([page.state for page in known[whole - 1 :]], 1)[0] if with_state else None
         priority = rng.randint(-1, 2)
 
-        named = None if start.path and rng.random() < 0.5 else namespace
+        named = None if after is not None and namespace == handle.namespace and rng.random() < 0.5 else namespace
         added = self.call(self.cache.insert, tokens, slots, named, priority, after, window_slots=window, state=state)
         window = (window or [])[: max(0, whole - first_window)]
         cached = [page.slot for page in known if page.slot is not None]
@@ -143,7 +145,7 @@ class Comparison:
         assert added.window_duplicates.tolist() == [slot for slot in window if slot not in kept_window]
         assert added.duplicate_state == (state if state != end.state else None)
         self.prompts.append(start.prefix + tuple(tokens))
-        self.keep(added.node, end)
+        self.keep(added.node, end, namespace)
         self.follow_early_writes(end.path if after is None else [])
 
     def lock(self):

@@ -139,6 +139,20 @@ def test_namespaces_never_share_data():
     assert cache.match_prefix([7], np.int64(1)).slots.tolist() == [2]
 
 
+@pytest.mark.parametrize(
+    "start",
+    [lambda cache: cache.match_prefix([1, 2], "tenant"), lambda cache: cache.insert([1], [], "tenant")],
+    ids=["a miss", "less than a page"],
+)
+def test_continuing_from_the_root_stays_in_the_namespace(start):
+    cache = RadixCache(page_size=2)
+    root = cache.insert([], [], after=start(cache).node).node
+    cache.insert([1, 2], [0], after=root)
+    cache.insert([3, 4], [1], "other", after=root)
+    assert [cache.peek([1, 2], namespace) for namespace in ("tenant", None, "other")] == [2, 0, 0]
+    assert [cache.peek([3, 4], namespace) for namespace in ("tenant", None, "other")] == [0, 0, 2]
+
+
 @pytest.mark.parametrize("session", [None, "chat"])
 def test_leases_never_cross_namespaces(session):
     for first, second in itertools.permutations(NAMESPACES[-6:], 2):
