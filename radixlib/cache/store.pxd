@@ -152,4 +152,8 @@ cdef inline Store store_of(Layer layer):
     return <Store>layer.owner
 
 
+cdef inline bint is_candidate(const CacheNode* record) noexcept:
+    return record.pins == 0 and record.device_children == 0 and record.slots.length != 0
+
+
 cdef int expect(bint holds, str what, NodeId node=*) except -1

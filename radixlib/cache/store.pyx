@@ -280,10 +280,6 @@ cdef class Store:
         return 0
 
 
-cdef inline bint is_candidate(const CacheNode* record) noexcept:
-    return record.pins == 0 and record.device_children == 0 and record.slots.length != 0
-
-
 cdef inline Py_ssize_t change_pins(Store store, NodeId node, int change) noexcept:
     """A pinned child counts once in its parent, so the walk stops at the first node that stays pinned."""
     cdef Py_ssize_t device_pages = 0

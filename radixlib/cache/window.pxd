@@ -13,6 +13,9 @@ cdef struct WindowPart:
     int32_t locks    # locks whose last window covers this node
     int32_t anchors  # anchors whose last window covers this node
     bint is_anchor   # a request ended or matched here, so its last window is worth more than other pages
+    # The depths of the eviction candidates below that depend on this node's window KV lie between these, or both are 0.
+    int32_t nearest_dependant
+    int32_t furthest_dependant
 
 
 # The "last window" of an end is the `pages` before it, or all of them. `frame` splits a node at its start, which

@@ -1,13 +1,13 @@
 """Sliding-window KV: a second set of slots that a match needs for its last window only."""
 
 cimport cython
-from libc.stdint cimport INT64_MIN
+from libc.stdint cimport INT64_MIN, int32_t
 from libc.string cimport memcpy, memmove
 
 from radixlib._core.slot_pool cimport array_of
 from radixlib._core.spans cimport span_drop_front, span_reserve
 from radixlib._core.tree cimport NO_NODE, ROOT, TreeNode
-from radixlib.cache.store cimport Store, expect, store_of
+from radixlib.cache.store cimport Store, expect, is_candidate, store_of
 
 
 @cython.final
@@ -34,7 +34,7 @@ cdef class Window(Layer):
             part.locks += change
             if part.locks == (change > 0):
                 self.evictable_pages -= change * <Py_ssize_t>part.slots.length
-                self.refile(end)
+                rank(self, end)
             end = self.tree.at(end).parent
 
     cdef void anchor(self, NodeId end) noexcept:
@@ -48,7 +48,7 @@ cdef class Window(Layer):
             self.part(end).is_anchor = False
             while self.tree.at(end).depth > start:
                 self.part(end).anchors -= 1
-                self.refile(end)
+                rank(self, end)
                 end = self.tree.at(end).parent
 
     cdef Py_ssize_t unlocked_before(self, Position end) noexcept:
@@ -86,7 +86,7 @@ cdef class Window(Layer):
                 memcpy(part.slots.data, slots + (first_held(self, node) - count - depth), 4 * count)
                 part.slots.length += count
                 count_pages(self, node, count)
-                refile_dependants(self, node)
+                refile_dependants(self, node, first_held(self, node), count)
             node = self.tree.at(node).parent
         stamp(self, end, depth, False)
 
@@ -101,7 +101,7 @@ cdef class Window(Layer):
             store_of(self).window_pool.give(slots.data, count)
             span_drop_front(slots, count)
             count_pages(self, node, -count)
-            refile_dependants(self, node)
+            refile_dependants(self, node, first_held(self, node) - count, count)
             pages -= count
 
     cdef list slot_arrays(self):
@@ -109,11 +109,9 @@ cdef class Window(Layer):
         return [array_of(&self.part(node).slots) for node in range(self.tree.used)]
 
     cdef void refile(self, NodeId node) noexcept:
-        cdef WindowPart* part = self.part(node)
-        if part.locks or not part.slots.length:
-            self.heap.discard(node)
-        else:
-            self.heap.put(node, store_of(self).order.grade(node) if part.anchors else INT64_MIN, part.last_use)
+        rank(self, node)
+        if is_candidate(store_of(self).at(node)):
+            note_dependant(self, node)
 
     cdef void split(self, NodeId upper, NodeId lower) noexcept:
         self.part(upper).is_anchor = False
@@ -197,6 +195,14 @@ cdef inline void count_pages(Window window, NodeId node, Py_ssize_t change) noex
         window.evictable_pages += change
 
 
+cdef inline void rank(Window window, NodeId node) noexcept:
+    cdef WindowPart* part = window.part(node)
+    if part.locks or not part.slots.length:
+        window.heap.discard(node)
+    else:
+        window.heap.put(node, store_of(window).order.grade(node) if part.anchors else INT64_MIN, part.last_use)
+
+
 cdef void stamp(Window window, NodeId end, Py_ssize_t start, int new_anchors) noexcept:
     """Mark the pages from `start` to `end` as just used. The clock counts pages, so earlier ones are older."""
     cdef TreeNode* record = window.tree.at(end)
@@ -205,16 +211,41 @@ cdef void stamp(Window window, NodeId end, Py_ssize_t start, int new_anchors) no
     while record.depth > start:
         window.part(end).last_use = at_root + max(start, <Py_ssize_t>record.depth - record.length)
         window.part(end).anchors += new_anchors
-        window.refile(end)
+        rank(window, end)
         end = record.parent
         record = window.tree.at(end)
 
 
-cdef void refile_dependants(Window window, NodeId changed) noexcept:
-    """Leaves whose last window reaches into `changed` may have become usable, or stopped being so."""
-    cdef Py_ssize_t reach = window.tree.at(changed).depth + window.pages
+cdef inline void note_dependant(Window window, NodeId node) noexcept:
+    """A leaf depends on its ancestors up to the start of its last window, or the first one that lacks a page."""
+    cdef int32_t depth = window.tree.at(node).depth
+    cdef Py_ssize_t start = window.start_before(depth)
+    cdef WindowPart* part
+    while first_held(window, node) > start and lacking(window, node, 0) == 0:
+        node = window.tree.at(node).parent
+        part = window.part(node)
+        part.nearest_dependant = min(part.nearest_dependant or depth, depth)
+        part.furthest_dependant = max(part.furthest_dependant, depth)
+
+
+cdef void refile_dependants(Window window, NodeId changed, Py_ssize_t first, Py_ssize_t count) noexcept:
+    """`changed` has gained or lost `count` pages from depth `first`, so leaves may have become usable or unusable.
+
+    A system prompt can have any number of children, so they are visited only if that may be so for one of them.
+    """
+    cdef TreeNode* record = window.tree.at(changed)
+    cdef WindowPart* part = window.part(changed)
+    cdef Py_ssize_t top = record.depth - record.length, reach = record.depth + window.pages
     cdef NodeId node = changed
     cdef bint in_reach
+    if (
+        part.furthest_dependant == 0
+        or part.nearest_dependant - window.pages >= first + count
+        or max(top, part.furthest_dependant - window.pages) < first
+    ):
+        store_of(window).refile(changed)
+        return
+    part.nearest_dependant = part.furthest_dependant = 0
     while node != NO_NODE:
         in_reach = window.tree.at(node).depth < reach
         if in_reach:
