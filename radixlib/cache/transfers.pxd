@@ -26,8 +26,8 @@ cdef class Transfer:
 
 # Pins `nodes`, root first, and starts to copy those that the host has allotted slots for.
 cdef Transfer start_write(Host host, list nodes)
-# Starts to copy the part of the path to `end` that the write policy wants on the host. Nodes above `depth` count only
-# while they lack a copy.
+# Starts to copy the part of the path to `end` that the write policy wants on the host. Nodes above `depth` that lack
+# a copy go with it, if all of them can; if not, nothing does.
 cdef void write_through(Host host, NodeId end, Py_ssize_t depth) noexcept
 # The depth at which the path to `node` leaves the device.
 cdef Py_ssize_t device_depth(Store store, NodeId node) noexcept

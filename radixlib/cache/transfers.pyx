@@ -6,7 +6,7 @@ cimport cython
 
 from radixlib._core.keys cimport copy_slots, new_slots, slots_data
 from radixlib._core.spans cimport Span, span_append, span_read, span_reserve
-from radixlib._core.tree cimport NO_NODE
+from radixlib._core.tree cimport NO_NODE, ROOT
 from radixlib.cache.results cimport collect_freed
 from radixlib.cache.store cimport CacheNode, store_of
 
@@ -157,11 +157,17 @@ cdef void write_through(Host host, NodeId end, Py_ssize_t depth) noexcept:
 
 cdef list wanted_on_host(Host host, NodeId end, Py_ssize_t depth):
     cdef Store store = store_of(host)
-    cdef Py_ssize_t i, room = host.room()
+    cdef Py_ssize_t i, room = host.room(), lacking = 0
     cdef CacheNode* record
     cdef NodeId node = end
     cdef list nodes = []
-    while store.at(node).link.depth > depth or (store.at(node).link.depth and not host.part(node).slots.length):
+    while store.at(node).link.depth > depth:
+        node = store.at(node).link.parent
+    # Giving up at the first ancestor that cannot be copied keeps a chunk from costing the length of its prefix.
+    while node != ROOT and not host.part(node).slots.length:
+        lacking += store.at(node).link.length
+        if store.at(node).hit_count < host.copy_threshold or lacking > room:
+            return nodes
         node = store.at(node).link.parent
     store.trace(end, store.at(node).link.depth)
     for i in range(store.trail.length):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from radixlib import CacheManager, CapacityError, HostTier, RadixCache, StaleNodeError
+from radixlib import CacheManager, CapacityError, EvictionPolicy, HostTier, RadixCache, StaleNodeError
 from tests.cache.kinds import POLICIES, WRITE_POLICIES, Kind, books, settle, store
 
 
@@ -51,6 +51,28 @@ def test_a_long_decode_needs_only_a_window_of_window_slots(sharing):
             lease.commit(length)
             lease.extend([length])
     assert manager.cache.peek(range(1000)) == 998 * sharing
+
+
+def test_window_eviction_visits_a_prompts_children_only_when_it_matters_to_them():
+    asked = []
+
+    class Counting(EvictionPolicy):
+        def priority(self, node):
+            asked.append(node.depth)
+            return node.last_access
+
+    cache = RadixCache(eviction=Counting(), window=4)
+    prompt = cache.insert(range(20), range(20), window_slots=range(20)).node
+    for child in range(100, 200):
+        cache.insert([child], [child], after=prompt, window_slots=[child])
+    cache.evict(1)
+    asked.clear()
+    for _ in range(16):
+        cache.evict(window_tokens=1)
+    cache.insert(range(20), range(20), window_slots=range(20))
+    cache.evict(1)
+    assert len(asked) <= 4 and cache.peek([*range(20), 199]) == 21
+    cache.check()
 
 
 def test_an_unlock_releases_no_state_that_its_lock_did_not_take():
@@ -112,6 +134,16 @@ def test_a_child_is_not_copied_when_its_parent_did_not_fit():
     assert cache.take_transfers() == []
     assert cache.evict(6).num_tokens == 6
     assert cache.match_prefix([1, 2, 3, 4]).host_length == 0
+
+
+@pytest.mark.parametrize(("host_size", "copied"), [(5, [0, 1, 2, 3, 4]), (4, [0, 1, 2, 3]), (3, [])])
+def test_a_chunk_takes_along_the_ancestors_without_a_copy_if_they_all_fit(host_size, copied):
+    cache, node = RadixCache(host=HostTier(host_size)), None
+    for chunk in [0, 1], [2, 3], [4]:
+        for transfer in cache.take_transfers():
+            transfer.fail()
+        node = cache.insert(chunk, chunk, after=node).node
+    assert [slot for transfer in cache.take_transfers() for slot in transfer.source] == copied
 
 
 def test_a_page_is_never_on_a_host_that_had_no_room():
