@@ -1,7 +1,5 @@
 """A request's handle on its slots."""
 
-import warnings
-
 cimport cython
 
 from radixlib._core.arguments cimport check_flag, check_int
@@ -10,6 +8,10 @@ from radixlib.cache.core cimport Core
 from radixlib.cache.recurrent cimport NO_STATE
 
 from radixlib.errors import LockError
+
+
+cdef extern from "Python.h":
+    int PyErr_ResourceWarning(object source, Py_ssize_t stack_level, const char* message, ...) except -1
 
 
 @cython.final
@@ -144,10 +146,12 @@ cdef class Lease:
         self.release()
 
     def __del__(self):
+        # Not `warnings.warn`: this may run while the interpreter exits, when the module's globals are gone.
         if is_open(self):
-            warnings.warn(
-                "a Lease was dropped without release(); it keeps its slots, since a GPU may still be writing them",
-                ResourceWarning,
+            PyErr_ResourceWarning(
+                self,
+                1,
+                b"a Lease was dropped without release(); it keeps its slots, since a GPU may still be writing them",
             )
 
     def __reduce__(self):

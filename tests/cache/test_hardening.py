@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import subprocess
 import sys
 import threading
 import weakref
@@ -147,6 +148,13 @@ def test_a_lease_that_is_dropped_in_mid_call_only_warns():
         manager.evict(1)
     manager.check()
     assert manager.available_size == 7
+
+
+def test_a_lease_that_is_open_when_the_interpreter_exits_only_warns(pytestconfig):
+    script = "import sys, radixlib; sys.lease = radixlib.CacheManager(4).acquire([1])"
+    command = [sys.executable, "-W", "default", "-c", script]
+    errors = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True, check=True).stderr
+    assert "error" not in errors.lower()
 
 
 def test_tokens_that_a_policy_overwrites_are_cached_as_they_were_given():
