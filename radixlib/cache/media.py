@@ -18,6 +18,8 @@ def with_media(tokens: Tokens, media: Iterable[tuple[int, int, bytes | str | int
     ever. The new ids have their top bit set, which no vocabulary's has, and each carries 31 bits of a hash of the
     digest, the span's length and its placeholders.
     """
+    if not isinstance(media, Iterable):
+        raise TypeError(f"media must be a list of (start, length, digest), not {brief(media)}")
     marked = token_array(tokens)
     covered = 0
     for start, length, digest in sorted((_checked(span, len(marked)) for span in media), key=lambda span: span[0]):

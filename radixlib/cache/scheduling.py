@@ -1,11 +1,14 @@
 """The order in which to run a queue of waiting requests."""
 
 from collections.abc import Iterable
+from typing import TypeVar
 
 from radixlib._core.arguments import brief, check_int
 from radixlib._types import Namespace, Tokens
 from radixlib.cache.manager import CacheManager
 from radixlib.cache.view import CacheView
+
+_T = TypeVar("_T")
 
 
 def longest_prefix_first(
@@ -25,11 +28,9 @@ def longest_prefix_first(
     if not isinstance(view, CacheView):
         raise TypeError(f"cache must be a RadixCache or a CacheManager, not {brief(cache)}")
     max_age = check_int(max_age, "max_age")
-    queue = list(prompts)
-    if isinstance(namespaces, str | bytes):
-        raise TypeError(f"namespaces must hold one namespace for each prompt, not be {brief(namespaces)}")
-    spaces = [None] * len(queue) if namespaces is None else list(namespaces)
-    waits = [0] * len(queue) if ages is None else [check_int(age, "an age") for age in ages]
+    queue = _listed(prompts, "prompts")
+    spaces = [None] * len(queue) if namespaces is None else _listed(namespaces, "namespaces")
+    waits = [0] * len(queue) if ages is None else [check_int(age, "an age") for age in _listed(ages, "ages")]
     for name, count in ("namespaces", len(spaces)), ("ages", len(waits)):
         if count != len(queue):
             raise ValueError(f"{name} has {count} entries for {len(queue)} prompts")
@@ -39,3 +40,9 @@ def longest_prefix_first(
         for prompt, namespace, age in zip(queue, spaces, waits, strict=True)
     ]
     return sorted(range(len(queue)), key=ranks.__getitem__)
+
+
+def _listed(values: Iterable[_T], name: str) -> list[_T]:
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        raise TypeError(f"{name} must hold one entry for each waiting request, not be {brief(values)}")
+    return list(values)

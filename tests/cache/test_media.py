@@ -42,6 +42,7 @@ def test_only_the_spans_of_a_copy_change():
         ([(3, 0, "a")], ValueError, "length"),
         ([(3, 4, "")], ValueError, "empty"),
         ([(3, 4, None)], TypeError, "digest"),
+        (None, TypeError, "media .* not None"),
         ((3, 4, "a"), TypeError, r"\(start, length, digest\)"),
     ],
 )

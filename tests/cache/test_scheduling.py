@@ -44,6 +44,8 @@ def test_a_manager_and_namespaces():
         ({"ages": [1]}, ValueError, "ages has 1 entries for 2"),
         ({"ages": [1, -1]}, ValueError, "age"),
         ({"namespaces": "ab"}, TypeError, "namespaces"),
+        ({"namespaces": 7}, TypeError, "namespaces .* 7"),
+        ({"ages": 7}, TypeError, "ages .* 7"),
         ({"max_age": None}, TypeError, "max_age"),
     ],
 )
