@@ -20,6 +20,9 @@ cdef class IncLockRefResult:
     window, and for a prefix shorter than one.
     """
 
+    def __init__(self):
+        raise TypeError("an IncLockRefResult comes from inc_lock_ref")
+
     def to_dec_params(self):
         """What `dec_lock_ref` needs to release this very lock. However often it is asked for, it works once."""
         cdef DecLockRefParams params = DecLockRefParams.__new__(DecLockRefParams)
@@ -48,6 +51,9 @@ cdef class DecLockRefParams:
 @cython.freelist(8)
 cdef class DecLockRefResult:
     """A release. `delta` is the change in `evictable_size`."""
+
+    def __init__(self):
+        raise TypeError("a DecLockRefResult comes from dec_lock_ref")
 
     def __repr__(self):
         return f"DecLockRefResult(delta={self.delta})"

@@ -24,6 +24,9 @@ cdef class MatchResult:
     `host_length` further tokens, up to `host_node`, become usable once they are loaded back.
     """
 
+    def __init__(self):
+        raise TypeError("a MatchResult comes from match_prefix")
+
     @property
     def window_slots(self):
         """The window KV of the match's last window, one slot a page."""
@@ -40,6 +43,9 @@ cdef class InsertResult:
 
     `duplicate_state` is the given state if the cache had another, and is then the caller's to free.
     """
+
+    def __init__(self):
+        raise TypeError("an InsertResult comes from insert")
 
     @property
     def slots(self):
@@ -70,6 +76,9 @@ cdef class InsertResult:
 @cython.freelist(8)
 cdef class EvictResult:
     """Everything that a call gave back: `num_tokens` of KV, `window_tokens` of window KV, and states."""
+
+    def __init__(self):
+        raise TypeError("an EvictResult comes from evict, reset or the end of a transfer")
 
     @property
     def slots(self):

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import radixlib
 from radixlib import CacheManager, CapacityError, EvictionPolicy, HostTier, RadixCache, RadixError
 from tests.cache.kinds import Kind, settle, store
 
@@ -68,6 +69,15 @@ def test_whatever_owns_a_slot_or_a_lock_cannot_be_duplicated(duplicate):
         for owner in cache, manager, manager.cache, lease, lock, lock.to_dec_params(), *cache.take_transfers():
             with pytest.raises(TypeError, match="pickle"):
                 duplicate(owner)
+
+
+@pytest.mark.parametrize("name", ["MatchResult", "InsertResult", "EvictResult", "IncLockRefResult", "DecLockRefResult"])
+def test_a_result_cannot_be_built_by_hand(name):
+    result_type = getattr(radixlib, name)
+    for fields in {}, {"delta": 3}:
+        with pytest.raises(TypeError):
+            result_type(**fields)
+    assert repr(result_type.__new__(result_type)).startswith(name)
 
 
 def test_settings_and_stats_can_be_pickled():
