@@ -20,6 +20,7 @@ cdef class Placements:
     cdef double fork_memory   # in stamps: how long until a fork counts for 1/e
     cdef object space         # of the prompt last located
     cdef Position reached     # by that prompt
+    cdef NodeId stopped_at    # the node at whose end the last insert stopped with no symbol to add, or else ROOT
 
     # `capacity` is in tokens, and 0 for none.
     cdef int add_holder(self, int32_t holder, int64_t capacity) except -1
@@ -38,6 +39,7 @@ cdef class Placements:
     # Takes back what an insert added, except where a later one has covered it too.
     cdef void withdraw(self, int32_t holder, int64_t stamp, int32_t depth_before) noexcept
     cdef double recent_forks(self, NodeId node, int64_t stamp) noexcept
+    cdef void add_forks(self, NodeId node, double forks, int64_t stamp) noexcept
     cdef int check(self) except -1
 
     cdef inline int64_t length_at(self, int32_t depth) noexcept:

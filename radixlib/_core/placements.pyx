@@ -91,6 +91,7 @@ cdef class Placements:
         self.holdings.reserve(missing + 2 + (self.holdings.at(tip).holder_count if splits else 0))
         if splits:
             tip = split(self, tip, self.reached.within)
+        self.stopped_at = ROOT if self.reached.depth < self.symbols.count else tip
         if self.reached.depth < self.symbols.count:
             tip = add_leaf(self, tip, stamp)
         hold_path(self, tip, holder, stamp)
@@ -126,6 +127,10 @@ cdef class Placements:
     cdef double recent_forks(self, NodeId node, int64_t stamp) noexcept:
         cdef HeldNode* held = self.holdings.at(node)
         return held.forks * exp((held.forked_at - stamp) / self.fork_memory) if held.forks else 0
+
+    cdef void add_forks(self, NodeId node, double forks, int64_t stamp) noexcept:
+        self.holdings.at(node).forks = self.recent_forks(node, stamp) + forks
+        self.holdings.at(node).forked_at = stamp
 
     cdef int check(self) except -1:
         cdef NodeId node = self.tree.next_below(ROOT, ROOT, True)
@@ -167,7 +172,7 @@ cdef NodeId split(Placements index, NodeId node, int32_t head) except -1:
     cdef NodeId parent = index.tree.split(node, head)
     cdef int32_t depth = index.tree.at(parent).depth
     cdef HoldingId holding, following = holdings.at(node).first, upper
-    holdings.at(parent)[0] = HeldNode(0, 0, 0, 0, 0, holdings.at(node).is_text)
+    holdings.at(parent)[0] = HeldNode(0, 0, 0, 0, 0, 0, 0, holdings.at(node).is_text)
     while following:
         holding, following = following, holdings.records[following].next
         if holdings.records[holding].depth <= depth:
@@ -187,8 +192,7 @@ cdef NodeId add_leaf(Placements index, NodeId parent, int64_t stamp) except -1:
     index.holdings.at(leaf).is_text = symbols.is_text
     index.size += length_between(index, leaf, start, symbols.count)
     if parent != ROOT and not index.tree.is_only_child(leaf):
-        index.holdings.at(parent).forks = index.recent_forks(parent, stamp) + 1
-        index.holdings.at(parent).forked_at = stamp
+        index.add_forks(parent, 1, stamp)
     return leaf
 
 

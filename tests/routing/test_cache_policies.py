@@ -2,7 +2,7 @@
 
 import heapq
 import random
-from collections import Counter
+from collections import Counter, deque
 
 import numpy as np
 import pytest
@@ -255,6 +255,41 @@ class TestLeastDelay:
             if arrival > 30:
                 counts[url] += 1
         assert counts["cold"] >= counts.total() / 5 / 2
+
+    @pytest.mark.parametrize("as_text", [False, True])
+    @pytest.mark.parametrize("first_tokens", [False, True])
+    @pytest.mark.parametrize("question", [0, 5])
+    def test_questions_shorter_than_a_block_pin_nobody(self, as_text, first_tokens, question):
+        clock, running = Clock(), deque()
+        router = fleet(urls="abcd", clock=clock)
+
+        def serve(count):
+            for _ in range(count):
+                clock.now += 0.025
+                prompt = tokens(0, 8192) + tokens(round(clock.now * 40), question)
+                running.append(router.route("".join(chr(token % 251) for token in prompt) if as_text else prompt))
+                if len(running) > 4 and first_tokens:
+                    running[-5].first_token()
+                if len(running) > 80:
+                    running.popleft().release()
+                yield running[-1].worker.url
+
+        assert set(serve(600)) == set("abcd")
+        router.add_worker("cold")
+        counts = Counter(serve(800))
+        assert min(counts[worker.url] for worker in router.workers) >= 800 / 5 / 2
+
+    @pytest.mark.parametrize("growth", [0, 1])
+    def test_samples_of_one_prompt_and_short_turns_stay_together(self, growth):
+        router, routes = fleet(urls="abcd"), []
+        for number in range(16):
+            routes.append(router.route(tokens(1, 8200 + number * growth)))
+            routes[-1].first_token()
+        assert len({route.worker.url for route in routes}) == 1
+
+    def test_an_idle_holder_keeps_short_questions(self):
+        router = fleet(urls="abcd")
+        assert len({pick(router, PROMPT + tokens(number, 5)) for number in range(2, 600)}) == 1
 
     def test_an_idle_holder_keeps_a_popular_prefix_until_it_is_everyones(self):
         router = fleet(urls="abcd")

@@ -2,7 +2,7 @@
 
 cimport cython
 from libc.math cimport INFINITY
-from libc.stdint cimport INT32_MAX, int32_t, int64_t
+from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint16_t
 
 from radixlib._core.holdings cimport HeldNode, Holding, HoldingId, grow_zeroed
 from radixlib._core.kernels cimport least_owed
@@ -28,6 +28,8 @@ cdef double SMOOTHING = 1.0 / 64
 cdef double FORKS_FOR_A_CHEAP_COPY = 4
 cdef double FORKS_FOR_A_FREE_COPY = 16
 cdef double CHEAP = 0.001
+# The share of a new conversation that a repeated prompt counts for: a few samples of one prompt belong together.
+cdef double FORKS_PER_REPEAT = 1.0 / 8
 # Of a prefix with more holders than this, each request weighs only so many, in turn.
 cdef int32_t MAX_WEIGHED = 32
 # Delays saturate here, so that a vector scan can hold them in 32 bits.
@@ -133,6 +135,8 @@ cdef class LeastDelay(Selector):
         self.bystanders += SMOOTHING * (bystanders / pool.size - self.bystanders)
         if worker.slot == self.idlest:
             self.cursor = worker.slot + 1
+        if pool.index.stopped_at != ROOT:
+            count_unseen_fork(pool.index, request, pool.stamp)
         return 0
 
     cdef void prefilled(self, Pool pool, Worker worker, const Charge* charge, int64_t cached) noexcept:
@@ -199,6 +203,22 @@ cdef void find_common_prefix(LeastDelay selector, Pool pool, Request request) no
             if discount * length > saving:
                 saving, selector.common, selector.common_price = discount * length, length, 1 - discount
         node = index.tree.at(node).parent
+
+
+cdef void count_unseen_fork(Placements index, Request request, int64_t stamp) noexcept:
+    """Prompts that differ only after their last whole block, as short questions do, grow no branches in the index.
+
+    They fill no cache either, so they can make a copy cheap but never free: an idle holder keeps them.
+    """
+    cdef HeldNode* held = index.holdings.at(index.stopped_at)
+    cdef int64_t start = index.length_at(index.symbols.count), length = request.prompt.length - start
+    cdef bint repeats = (
+        length >= held.tail_length and <uint16_t>request.prompt.digest_part(start, held.tail_length) == held.tail_digest
+    )
+    if not repeats or length > held.tail_length:
+        held.tail_length, held.tail_digest = length, <uint16_t>request.prompt.digest_part(start, length)
+    if index.recent_forks(index.stopped_at, stamp) < 2 * FORKS_FOR_A_CHEAP_COPY * (held.holder_count + 1):
+        index.add_forks(index.stopped_at, FORKS_PER_REPEAT if repeats else 1, stamp)
 
 
 cdef inline void consider(LeastDelay selector, Pool pool, int32_t slot, double cost) noexcept:
