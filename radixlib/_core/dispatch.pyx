@@ -117,7 +117,8 @@ cdef Deployment begin(Fleet fleet, object prompt, object model, object namespace
             if fleet.deployments
             else "the router has no workers"
         )
-    if urls:
+    request.has_exclusions = bool(urls)
+    if request.has_exclusions:
         set_excluded(fleet, urls, True)
     require_candidate(deployment.prompt_pool, "prefill", request)
     if deployment.is_split:

@@ -25,6 +25,7 @@ cdef class Request:
     cdef object model
     cdef object namespace
     cdef object routing_key
+    cdef bint has_exclusions
     cdef int64_t num_tokens
     cdef double units_per_token  # characters for text, else 1
 

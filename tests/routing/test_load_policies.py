@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from tests.routing.fleets import POLICIES, Clock, burden, fleet, loads, pick, scores, tokens
+from tests.routing.fleets import CACHE_AWARE, POLICIES, Clock, burden, fleet, loads, pick, scores, tokens
 
 
 @pytest.mark.parametrize("policy", POLICIES)
@@ -26,8 +26,9 @@ def test_round_robin_takes_turns_as_workers_come_and_go():
     assert [pick(router) for _ in range(4)] == list("cadc")
 
 
-def test_round_robin_starves_nobody_when_the_candidates_alternate():
-    router = fleet("round_robin", "abcd")
+@pytest.mark.parametrize("policy", ["round_robin", "least_load", *CACHE_AWARE])
+def test_nobody_starves_when_the_candidates_alternate(policy):
+    router = fleet(policy, "abcd")
     counts = Counter(pick(router, exclude=list(others)) for others in ["cd", "ab"] * 60)
     assert counts == dict.fromkeys("abcd", 30)
 

@@ -120,6 +120,8 @@ cdef class LeastDelay(Selector):
         cdef int32_t slot
         self.prepare(pool, request)
         cdef int32_t idlest = least_owed(self.floors, self.dues, <int32_t>self.worked, slots, self.cursor)
+        if request.has_exclusions:
+            idlest = longest_unused(self, pool, idlest)
         self.best = self.idlest = idlest
         self.best_delay = queue_of(self, idlest) + cost_of(self, request, pool.matched(request, pool.at(idlest)))
         if pool.has_announced:
@@ -173,6 +175,16 @@ cdef double guess_prefills(LeastDelay selector, Pool pool) noexcept:
 
 cdef inline double queue_of(LeastDelay selector, int32_t slot) noexcept:
     return max(selector.floors[slot], selector.dues[slot] - <int32_t>selector.worked)
+
+
+cdef int32_t longest_unused(LeastDelay selector, Pool pool, int32_t slot) noexcept:
+    """Among those with as short a queue. One cursor over candidates that keep changing would starve some of them."""
+    cdef double queue = queue_of(selector, slot)
+    cdef int32_t other
+    for other in range(min(len(pool.slots), selector.capacity)):
+        if queue_of(selector, other) == queue and pool.at(other).last_routed < pool.at(slot).last_routed:
+            slot = other
+    return slot
 
 
 cdef inline double cost_of(LeastDelay selector, Request request, int64_t matched) noexcept:
