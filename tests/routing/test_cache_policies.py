@@ -73,6 +73,26 @@ class TestCacheAware:
         _held = burden(router, a=a, b=b)
         assert pick(router, PROMPT) == expected
 
+    @pytest.mark.parametrize("as_text", [False, True])
+    def test_a_system_prompt_that_overloads_its_holder_reaches_everyone_and_sessions_stay(self, as_text):
+        router, rng = fleet("cache_aware", "abcd"), random.Random(0)
+        draw = (lambda n: "".join(rng.choices("abcdefghij", k=n))) if as_text else (lambda n: rng.choices(PROMPT, k=n))
+        system = draw(900)
+        sessions = [system + draw(100) for _ in range(100)]
+        routes = [router.route(prompt) for prompt in sessions]
+        homes = [route.worker.url for route in routes]
+        assert set(homes) == set("abcd")
+        for route in routes:
+            route.release()
+        assert [pick(router, prompt + draw(50)) for prompt in sessions] == homes
+
+    def test_while_a_system_prompt_spills_a_conversation_keeps_its_worker(self):
+        router = fleet("cache_aware")
+        _held = [send(router, "a", PROMPT + tokens(number, 100)) for number in range(10, 110)]
+        _held.append(send(router, "b", PROMPT + tokens(2, 100)))
+        assert pick(router, PROMPT + tokens(2, 200)) == pick(router, PROMPT) == "b"
+        assert pick(router, PROMPT + tokens(3, 100)) == "c"
+
     def test_one_more_matched_token_outweighs_any_load_that_is_not_hot(self):
         router = fleet("cache_aware", "ab")
         warm(router, "a", PROMPT)

@@ -4,14 +4,20 @@ cimport cython
 from libc.math cimport INFINITY, exp
 from libc.stdint cimport INT64_MAX, int64_t
 
+from radixlib._core.placements cimport Placements
 from radixlib._core.pool cimport Pool, Request, Selector
+from radixlib._core.tree cimport NO_NODE, ROOT, NodeId
 from radixlib._core.worker cimport DECODE, PREFILL, Charge, Worker
 
 
-cdef inline double hit_ratio(Pool pool, Request request, Worker worker, double threshold) noexcept:
-    """The matched share of the prompt, or 0 unless it is above `threshold`."""
-    cdef int64_t matched = pool.matches.lengths[worker.slot]
-    cdef double ratio = <double>matched / request.prompt.length if matched else 0
+# A prefix with this many different continuations is no one conversation's own.
+cdef int COMMON_BRANCHES = 4
+
+
+cdef inline double hit_ratio(Pool pool, Request request, Worker worker, double threshold, int64_t start) noexcept:
+    """The matched share of the prompt from `start` on, or 0 unless it is above `threshold`."""
+    cdef int64_t matched = pool.matches.lengths[worker.slot] - start
+    cdef double ratio = <double>matched / (request.prompt.length - start) if matched > 0 else 0
     return ratio if ratio > threshold else 0
 
 
@@ -31,6 +37,7 @@ cdef class CacheAware(Selector):
     # For the current request.
     cdef int64_t least_load
     cdef double least_usage
+    cdef int64_t spilled  # the length of a common prefix that has overloaded one of its holders
 
     def __cinit__(self, int64_t block_size, int64_t max_size, policy):
         self.block_size, self.max_size, self.cache_threshold = block_size, max_size, policy.cache_threshold
@@ -40,23 +47,56 @@ cdef class CacheAware(Selector):
 
     cdef int prepare(self, Pool pool, Request request) except -1:
         cdef Worker worker
+        cdef int64_t most_load = 0
         pool.collect()
-        self.least_load, self.least_usage = INT64_MAX, 1
+        self.least_load, self.least_usage, self.spilled = INT64_MAX, 1, 0
         for candidate in pool.candidates():
             worker = <Worker>candidate
-            self.least_load = min(self.least_load, worker.open_routes)
+            self.least_load, most_load = min(self.least_load, worker.open_routes), max(most_load, worker.open_routes)
             if worker.is_fresh(&worker.usage):
                 self.least_usage = min(self.least_usage, worker.usage_now())
+        if self.is_overloaded(most_load):
+            self.spilled = self.find_spilled(pool, request)
+        return 0
+
+    cdef inline bint is_overloaded(self, int64_t load) noexcept:
+        return load - self.least_load > self.abs_threshold and load > self.rel_threshold * self.least_load
+
+    cdef int64_t find_spilled(self, Pool pool, Request request) except -1:
+        """If such a prefix counted as a match, it would overload the workers one by one and leave the rest idle."""
+        cdef int64_t length = common_length(pool.index, request)
+        cdef Worker worker
+        for worker in pool.candidates():
+            if self.is_overloaded(worker.open_routes) and pool.matches.lengths[worker.slot] >= length:
+                return length
         return 0
 
     cdef double score(self, Pool pool, Request request, Worker worker) noexcept:
         cdef int64_t load = worker.open_routes
-        cdef bint is_hot = load - self.least_load > self.abs_threshold and load > self.rel_threshold * self.least_load
+        cdef bint is_hot = self.is_overloaded(load)
         cdef double usage
         if worker.is_fresh(&worker.usage):
             usage = min(worker.usage_now(), 1.0)
             is_hot |= usage > self.usage_limit or usage - self.least_usage > self.usage_spread
-        return ranked(request, is_hot, 0 if is_hot else hit_ratio(pool, request, worker, self.cache_threshold), load)
+        cdef double ratio = 0 if is_hot else hit_ratio(pool, request, worker, self.cache_threshold, self.spilled)
+        return ranked(request, is_hot, ratio, load)
+
+
+cdef int64_t common_length(Placements index, Request request) noexcept:
+    """Of the longest prefix that many prompts continue in ways of their own, short of the whole prompt."""
+    cdef NodeId node = index.reached.node, child
+    cdef int64_t length
+    cdef int branches
+    while node != ROOT:
+        child, branches = index.tree.at(node).first_child, 0
+        while child != NO_NODE and branches < COMMON_BRANCHES:
+            child, branches = index.tree.at(child).next_sibling, branches + 1
+        length = index.length_at(index.tree.at(node).depth)
+        if branches == COMMON_BRANCHES and index.tree.at(node).depth <= index.reached.depth:
+            if length < request.prompt.length:
+                return length
+        node = index.tree.at(node).parent
+    return 0
 
 
 @cython.final
@@ -94,7 +134,7 @@ cdef class LoadBalancedCacheAware(Selector):
 
     cdef double score(self, Pool pool, Request request, Worker worker) noexcept:
         cdef bint is_busy = waiting(worker)
-        cdef double ratio = hit_ratio(pool, request, worker, self.cache_threshold)
+        cdef double ratio = hit_ratio(pool, request, worker, self.cache_threshold, 0)
         if is_busy and pending(worker) > self.most_pending:
             ratio = 0
         return ranked(request, is_busy, ratio, pending(worker) / 1024.0)

@@ -17,6 +17,7 @@ class CacheAware(IndexedPolicy):
 
     A worker is hot when its open routes exceed the lightest worker's by both balance thresholds, when its KV usage
     exceeds the lowest by `balance_token_usage_threshold`, or when that is above `overload_token_usage_threshold`.
+    While a worker with too many routes holds a prefix that many prompts share, only what follows that prefix is judged.
     """
 
     cache_threshold: float = 0.3
