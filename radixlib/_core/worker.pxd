@@ -69,7 +69,7 @@ cdef class Worker:
     cdef void charge(self, Charge* charge) noexcept
     cdef void end_prefill(self, Charge* charge) noexcept
     cdef void discharge(self, Charge* charge) noexcept
-    # The request never ran, so it no longer tops up the reports.
+    # The request never ran, so it no longer tops up the reported queue.
     cdef void refund(self, const Charge* charge) noexcept
     # The reported figures, topped up. Each needs a report that is fresh.
     cdef double queued_now(self) noexcept

@@ -87,7 +87,8 @@ cdef class Worker:
         self.open_routes += 1
         self.open_tokens += charge.tokens
         self.last_routed = charge.stamp
-        top_up(self, charge, 1)
+        top_up_queue(self, charge, 1)
+        top_up_usage(self, charge, 1)
         if self.kind == DECODE:
             return
         charge.in_prefill, charge.older, charge.newer = True, self.last_prefill, NULL
@@ -122,9 +123,10 @@ cdef class Worker:
             charge.is_open = False
             self.open_routes -= 1
             self.open_tokens -= charge.tokens
+            top_up_usage(self, charge, -1)
 
     cdef void refund(self, const Charge* charge) noexcept:
-        top_up(self, charge, -1)
+        top_up_queue(self, charge, -1)
 
     cdef double queued_now(self) noexcept:
         return self.queued.value + self.queued.tokens_since
@@ -141,9 +143,13 @@ cdef inline int catch_up(Worker worker) except -1:
     return worker.gate.catch_up()
 
 
-cdef inline void top_up(Worker worker, const Charge* charge, int sign) noexcept:
+cdef inline void top_up_queue(Worker worker, const Charge* charge, int sign) noexcept:
     if charge.stamp > worker.queued.stamp:
         worker.queued.tokens_since += sign * max(1, charge.uncached)
+
+
+cdef inline void top_up_usage(Worker worker, const Charge* charge, int sign) noexcept:
+    """A route takes memory only while it is open. Counting all that were sent would make every busy worker full."""
     if charge.stamp > worker.usage.stamp:
         worker.usage.tokens_since += sign * max(1, charge.tokens)
         worker.usage.routes_since += sign

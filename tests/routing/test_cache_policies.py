@@ -111,6 +111,13 @@ class TestCacheAware:
         router.report_load("b", kv_usage=0.2)
         assert pick(router, PROMPT) == expected
 
+    @pytest.mark.parametrize("capacity", [None, 100_000])
+    def test_finished_requests_do_not_make_a_holder_hot(self, capacity):
+        router = fleet({"name": "cache_aware", "overload_token_usage_threshold": 0.8}, "ab", capacity)
+        for url in "ab":
+            router.report_load(url, kv_usage=0.5)
+        assert len({pick(router, PROMPT) for _ in range(200)}) == 1
+
 
 class TestLoadBalancedCacheAware:
     def holder_wins(self, router, **pending):

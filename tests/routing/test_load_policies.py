@@ -82,9 +82,9 @@ def test_least_load_adds_queue_time_and_memory_pressure():
 
 def test_adaptive_load_draws_by_free_memory():
     router, counts = fleet("adaptive_load"), Counter()
+    for url, usage in zip("abc", (0.27, 0.75, 1.0), strict=True):
+        router.report_load(url, kv_usage=usage)
     for _ in range(3000):
-        for url, usage in zip("abc", (0.27, 0.75, 1.0), strict=True):
-            router.report_load(url, kv_usage=usage)
         counts[pick(router)] += 1
     assert counts == pytest.approx({"a": 2190, "b": 750, "c": 60}, rel=0.08, abs=25)
 
