@@ -1,9 +1,10 @@
 """A router's workers: joining, leaving, health, reports and events, and the pools that they form."""
 
 cimport cython
+from libc.math cimport llround
 from libc.stdint cimport uint64_t
 
-from radixlib._core.arguments cimport brief, check_flag, check_int, check_number
+from radixlib._core.arguments cimport brief, check_flag, check_number
 from radixlib._core.breaker cimport HALF_OPEN, OPEN, BreakerRule
 from radixlib._core.event_types cimport check_events
 from radixlib._core.holdings cimport MAX_WORKERS
@@ -112,7 +113,7 @@ cdef class Fleet(Gate):
             self.leave()
 
     def report_load(self, url, tokens, kv_usage):
-        cdef int64_t queued = -1 if tokens is None else check_int(tokens, "tokens", 0, MAX_REPORTED_TOKENS)
+        cdef int64_t queued = -1 if tokens is None else llround(check_number(tokens, "tokens", 0, MAX_REPORTED_TOKENS))
         cdef double usage = -1 if kv_usage is None else check_number(kv_usage, "kv_usage", 0, 1)
         cdef Worker worker
         cdef Pool pool

@@ -120,7 +120,7 @@ class Router(Dispatcher):
         """Take a worker out of the choice, or put it back. What it holds is remembered."""
         self._fleet.set_healthy(url, healthy)
 
-    def report_load(self, url: str, tokens: int | None = None, kv_usage: float | None = None) -> None:
+    def report_load(self, url: str, tokens: float | None = None, kv_usage: float | None = None) -> None:
         """Pass on a worker's own figures: the `tokens` that wait for prefill, and the used share of its KV cache."""
         self._fleet.report_load(url, tokens, kv_usage)
 

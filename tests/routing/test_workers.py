@@ -205,7 +205,9 @@ def test_stats_count_workers_and_traffic():
     assert (stats.routes, stats.input_tokens, stats.matched_tokens) == (2, 40, route.matched_tokens) == (2, 40, 10)
 
 
-@pytest.mark.parametrize("report", [{"tokens": -1}, {"kv_usage": math.nan}, {"tokens": 5, "kv_usage": -1}])
+@pytest.mark.parametrize(
+    "report", [{"tokens": -1}, {"tokens": math.nan}, {"kv_usage": math.nan}, {"tokens": 5, "kv_usage": -1}]
+)
 def test_a_bad_report_is_refused_and_the_earlier_one_stands(report):
     router = fleet("least_load")
     router.report_load("a", tokens=4000, kv_usage=0.5)
@@ -213,6 +215,12 @@ def test_a_bad_report_is_refused_and_the_earlier_one_stands(report):
     with pytest.raises(ValueError, match=list(report)[-1]):
         router.report_load("a", **report)
     assert (router.explain([]), router.worker("a").kv_usage) == (before, 0.5)
+
+
+def test_reported_tokens_may_be_a_float_as_metrics_are():
+    router = fleet("least_load", "a")
+    router.report_load("a", tokens=4000.0)
+    assert router.explain([])[0].score == 2
 
 
 def test_a_report_expires():
