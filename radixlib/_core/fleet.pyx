@@ -80,7 +80,9 @@ cdef class Fleet(Gate):
             worker = self.find(url)
             pool = retire(self, worker)
             del self.workers[url]
-            announce_departure(self, pool, worker)
+            # Python code can be interrupted, so it runs only once the fleet is whole again.
+            self.registry.on_worker_removed(worker.model)
+            notify(pool.policy.on_worker_removed, worker)
         finally:
             self.leave()
         return worker
@@ -208,7 +210,6 @@ cdef list pools_of(Fleet fleet):
 
 
 cdef int join(Fleet fleet, Worker worker, Worker replaced) except -1:
-    """The newcomer joins before the worker it replaces leaves, so that a refusal changes nothing."""
     cdef Deployment deployment = fleet.deployments.get(worker.model)
     cdef bint is_split = worker.kind != REGULAR
     if deployment is not None and deployment.is_split != is_split:
@@ -226,12 +227,10 @@ cdef int join(Fleet fleet, Worker worker, Worker replaced) except -1:
         pool = Pool()
         pool.gate, pool.settings, pool.role, pool.model = fleet, fleet.settings, worker.kind, worker.model
         pool.bind(fleet.registry.get_policy(worker.model, role_name(worker.kind)))
-    pool.add(worker)
-    try:
-        left = retire(fleet, replaced) if replaced is not None else None
-    except BaseException:
-        pool.remove(worker)
-        raise
+    if replaced is None:
+        pool.add(worker)
+    else:
+        replace(fleet, replaced, pool, worker)
     if worker.kind == DECODE:
         deployment.decode_pool = pool
     else:
@@ -240,7 +239,26 @@ cdef int join(Fleet fleet, Worker worker, Worker replaced) except -1:
     fleet.workers[worker.url] = worker
     fleet.registry.on_worker_added(worker.model)
     if replaced is not None:
-        announce_departure(fleet, left, replaced)
+        fleet.registry.on_worker_removed(replaced.model)
+    return 0
+
+
+cdef int replace(Fleet fleet, Worker old, Pool pool, Worker worker) except -1:
+    """The newcomer joins before the old worker leaves, so that a refusal changes nothing.
+
+    Policies hear of the two in the other order, since one that keeps its state by URL would forget the newcomer.
+    """
+    policy = (<Pool>old.pool).policy
+    notify(policy.on_worker_removed, old)
+    try:
+        pool.add(worker)
+        retire(fleet, old)
+    except BaseException:
+        if worker.pool is not None:
+            pool.remove(worker)
+            notify(pool.policy.on_worker_removed, worker)
+        notify(policy.on_worker_added, old)
+        raise
     return 0
 
 
@@ -259,12 +277,6 @@ cdef Pool retire(Fleet fleet, Worker worker):
         if not size_of(deployment):
             del fleet.deployments[worker.model]
     return pool
-
-
-cdef int announce_departure(Fleet fleet, Pool pool, Worker worker) except -1:
-    """Python code can be interrupted, so it runs only once the fleet is whole again."""
-    fleet.registry.on_worker_removed(worker.model)
-    return notify(pool.policy.on_worker_removed, worker)
 
 
 cdef Py_ssize_t size_of(Deployment deployment) noexcept:

@@ -155,6 +155,31 @@ def test_hooks_hear_of_workers_and_routes(wrap):
     assert [worker.url for worker in router.workers] == [pick(router)] == ["b"]
 
 
+def test_a_policy_that_keeps_its_state_by_url_follows_a_replacement():
+    class ByUrl(RoutingPolicy):
+        def __init__(self):
+            self.known = {}
+
+        def on_worker_added(self, worker):
+            if worker.metadata:
+                raise LookupError(worker.url)
+            self.known[worker.url] = worker
+
+        def on_worker_removed(self, worker):
+            del self.known[worker.url]
+
+        def select(self, workers, request):
+            return self.known["a"]
+
+    router = fleet(ByUrl(), "a")
+    second = router.add_worker("a")
+    assert router.route("hi").worker is second
+    with pytest.raises(LookupError):
+        router.add_worker("a", metadata={"welcome": False})
+    assert router.route("hi").worker is second
+    router.check()
+
+
 def test_a_failing_notification_is_logged_and_stops_nothing(caplog):
     class Clumsy(RoundRobin):
         def on_route_ended(self, subject):
