@@ -1,5 +1,8 @@
 """The prefix cache and cache-aware router of LLM serving."""
 
+from radixlib import events as events
+from radixlib import gateway as gateway
+from radixlib import integrations as integrations
 from radixlib._core.prefix_index import PrefixIndex
 from radixlib._core.route import Route
 from radixlib._core.worker import Worker

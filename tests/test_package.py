@@ -65,6 +65,12 @@ def test_importing_loads_no_extra(child_environment):
     assert not {"msgspec", "zmq", "matplotlib", "ray", "torch", "tqdm", "aiohttp"} & set(loaded.stdout.split())
 
 
+def test_a_plain_import_reaches_the_routers_modules(child_environment):
+    names = ["events.BlockStored", "gateway.prompt_of", "integrations.kv_events.decode_batch"]
+    script = "; ".join(["import radixlib", *(f"radixlib.{name}" for name in names)])
+    subprocess.run([sys.executable, "-c", script], env=child_environment, check=True)
+
+
 def test_an_uncompiled_checkout_says_what_to_do(tmp_path):
     shutil.copytree(SOURCE, tmp_path / "radixlib", ignore=shutil.ignore_patterns("*.so", "*.pyd", "__pycache__"))
     run = subprocess.run([sys.executable, "-c", "import radixlib"], cwd=tmp_path, capture_output=True, text=True)
