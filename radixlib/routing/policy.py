@@ -1,6 +1,8 @@
 """What a routing policy is, and how policies are found by name."""
 
 import copy
+import inspect
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self, TypeAlias
@@ -45,6 +47,9 @@ class RoutingPolicy:
 
     index_block_size: ClassVar[int | None] = 1
     """The block size of the index behind `request.matched`. None saves keeping one, and every match is then 0."""
+
+    # A peer's options that go by another name here or, with None, have nothing to set.
+    _peer_options: ClassVar[Mapping[str, str | None]] = {}
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -120,11 +125,29 @@ def find_policy(name: str) -> type[RoutingPolicy]:
 def build_policy(spec: object) -> RoutingPolicy:
     name = spec.get("name") if isinstance(spec, Mapping) else spec
     if isinstance(name, str):
-        find_policy(name)
+        cls = find_policy(name)
+        if isinstance(spec, Mapping) and cls._peer_options.keys() & spec.keys():
+            spec = _in_our_terms(cls, spec)
     policy = CATALOG.build(spec)
     if not policy._overrides("select") and not policy._overrides("_selector"):
         policy._selector("regular")  # raises now what would otherwise wait for the first worker
     return policy
+
+
+def _in_our_terms(cls: type[RoutingPolicy], spec: Mapping[str, Any]) -> dict[str, Any]:
+    ours = dict(spec)
+    for option, counterpart in cls._peer_options.items():
+        # A subclass may have an option of that name itself.
+        if option not in spec or option in inspect.signature(cls).parameters:
+            continue
+        if counterpart in spec:
+            raise ConfigError(f"{cls.name} option {option!r} is another name for {counterpart!r}; give only one")
+        value = ours.pop(option)
+        if counterpart is None:
+            warnings.warn(f"ignored {cls.name} option {option!r}, which has no counterpart in radixlib", stacklevel=1)
+        else:
+            ours[counterpart] = value
+    return ours
 
 
 def _load_plug_in(name: str) -> None:

@@ -96,6 +96,29 @@ def test_a_whole_capacity_may_be_written_as_a_float():
         Router.from_config({"workers": [{"url": "a", "capacity": 2.5}]})
 
 
+@pytest.mark.parametrize(
+    ("name", "option"),
+    [
+        ("cache_aware", "eviction_interval_secs"),
+        ("manual", "eviction_interval_secs"),
+        ("kv_cost", "router_ttl_secs"),
+        ("load_balanced_cache_aware", "sample_stride"),
+    ],
+)
+def test_a_peers_option_with_nothing_to_set_is_ignored_with_a_warning(name, option):
+    with pytest.warns(UserWarning, match=option) as warned:
+        router = Router.from_config({"policy": {"name": name, option: 60}, "workers": ["a"]})
+    assert (len(warned), pick(router)) == (1, "a")
+
+
+def test_dynamos_old_name_for_a_weight_sets_the_right_one():
+    spec = {"name": "kv_cost", "overlap_score_weight": 2}
+    policy = Router(spec).policies.default_policy
+    assert (policy.prefill_load_scale, policy.overlap_score_credit) == (2, 1)
+    with pytest.raises(ConfigError, match="give only one"):
+        Router(spec | {"prefill_load_scale": 3})
+
+
 def test_json_that_starts_with_a_comment_is_not_taken_for_toml(tmp_path):
     (tmp_path / "router.json").write_text("// mine\n{}")
     with pytest.raises(ConfigError, match="not valid JSON"):

@@ -1,6 +1,7 @@
 """The cache-aware rule of SGLang's gateway."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from radixlib._core.arguments import check_number
 from radixlib._core.pool import Selector
@@ -25,6 +26,8 @@ class CacheAware(IndexedPolicy):
     balance_rel_threshold: float = 1.5
     balance_token_usage_threshold: float = 1.0
     overload_token_usage_threshold: float = 1.0
+
+    _peer_options: ClassVar = {"eviction_interval_secs": None}
 
     def __post_init__(self) -> None:
         super().__post_init__()

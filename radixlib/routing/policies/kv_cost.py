@@ -1,6 +1,7 @@
 """The cost function of Dynamo's KV router."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from radixlib._core.arguments import check_number
 from radixlib._core.pool import Selector
@@ -26,6 +27,8 @@ class KvCost(IndexedPolicy):
     prefill_load_scale: float = 1.0
     decode_active_request_weight: float = 0.0
     router_temperature: float = 0.0
+
+    _peer_options: ClassVar = {"overlap_score_weight": "prefill_load_scale", "router_ttl_secs": None}
 
     def __post_init__(self) -> None:
         super().__post_init__()

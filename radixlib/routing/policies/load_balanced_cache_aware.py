@@ -1,6 +1,7 @@
 """The cache-aware rule of LightLLM's prefill master."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from radixlib._core.arguments import check_int, check_number
 from radixlib._core.pool import Selector
@@ -26,6 +27,8 @@ class LoadBalancedCacheAware(IndexedPolicy):
     max_balance_rel_threshold: float = 2.0
     balance_rel_threshold_step: float = 0.05
     cache_hit_rate_window_size: int = 1000
+
+    _peer_options: ClassVar = {"sample_stride": None, "max_node_count": None}
 
     def __post_init__(self) -> None:
         super().__post_init__()

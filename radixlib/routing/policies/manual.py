@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Self, cast
+from typing import ClassVar, Self, cast
 
 from radixlib._core.arguments import check_int, check_number
 from radixlib._core.pool import Selector
@@ -30,6 +30,8 @@ class Manual(RoutingPolicy):
     max_idle_secs: float = 14_400
     max_keys: int = 100_000
     fallback: RoutingPolicySpec = "random"
+
+    _peer_options: ClassVar = {"eviction_interval_secs": None}
 
     def __post_init__(self) -> None:
         if self.assignment_mode not in MODES:
