@@ -57,6 +57,8 @@ GATEWAY_DEFAULT_POLICY = "cache_aware"
 POLLS_PER_REPORT_TTL = 3
 # What may stand before the flags of a pasted launch line.
 LAUNCHER = re.compile(r"(\S*python[\d.]* -m (sglang_router|smg)\S*|\S*(smg|sglang-router|sgl-model-gateway))( launch)?")
+# This launcher starts the engines too, and takes all of their flags.
+ENGINE_LAUNCHER = ".launch_server"
 
 
 def config_of_flags(args: Sequence[str] | str) -> dict[str, Any]:
@@ -66,8 +68,8 @@ def config_of_flags(args: Sequence[str] | str) -> dict[str, Any]:
     for flag, words in _split(args):
         if flag in WORKER_FLAGS:
             workers += _workers(flag, words)
-        elif flag in IGNORED_FLAGS:
-            ignored.append(f"--{flag}")
+        elif flag in IGNORED_FLAGS or flag not in KNOWN_FLAGS:
+            ignored.append(f"--{flag.lstrip('-')}")
         elif len(words) != (flag in SINGLE_VALUED):
             raise ConfigError(f"--{flag} takes {'one value' if flag in SINGLE_VALUED else 'no value'}, not {words}")
         else:
@@ -96,14 +98,16 @@ def _split(args: Sequence[str] | str) -> list[tuple[str, list[str]]]:
         raise TypeError(f"args must be a str or a list of them, not {brief(args)}")
     flags: list[tuple[str, list[str]]] = [("", [])]
     for word in args:
-        if not word.startswith("--"):
+        # A single dash is a slip, except in a launcher's `-m`.
+        if not word.startswith("--") and (len(flags) == 1 or not re.match(r"-[A-Za-z]", word)):
             flags[-1][1].append(word)
             continue
         spelling, equals, value = word.partition("=")
-        flag = spelling[2:].replace("_", "-")
+        flag = spelling.removeprefix("--").replace("_", "-")
+        is_engines = not flag.startswith("router-") and "".join(flags[0][1]).endswith(ENGINE_LAUNCHER)
         if flag not in KNOWN_FLAGS:
             flag = flag.removeprefix("router-")
-        if flag not in KNOWN_FLAGS:
+        if flag not in KNOWN_FLAGS and not is_engines:
             unknown = unknown_name("flag", spelling, [f"--{known}" for known in KNOWN_FLAGS])
             raise ConfigError(str(unknown).partition(" Known: ")[0])  # the whole list would bury the hint
         flags.append((ALIASES.get(flag, flag), [value] if equals else []))

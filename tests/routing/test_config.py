@@ -153,6 +153,14 @@ def test_a_gateway_launch_line_works_as_it_is():
     assert router.worker("http://d:8000").state == "circuit_open"
 
 
+def test_the_line_that_also_launches_the_engines_may_have_their_flags():
+    line = "python -m sglang_router.launch_server --model-path m --dp-size 4 --trust-remote-code --router-policy random"
+    with pytest.warns(UserWarning, match=r"--model-path --dp-size --trust-remote-code$"):
+        assert Router.from_args(line).policies.default_policy.name == "random"
+    with pytest.raises(ConfigError, match="'--router-polcy'; did you mean"):
+        Router.from_args(line.replace("policy", "polcy"))
+
+
 @pytest.mark.filterwarnings("error")
 def test_flags_keep_the_gateways_default_policy():
     router = Router.from_args(["--worker-urls", "a", "b"])
@@ -183,6 +191,7 @@ def test_routing_key_override_makes_any_policy_sticky(flag):
     ("line", "message"),
     [
         ("--cache-treshold 0.5", "'--cache-treshold'; did you mean '--cache-threshold'"),
+        ("--worker-urls a -policy random", "'-policy'; did you mean '--policy'"),
         ("--policy round_robbin", "did you mean 'round_robin'"),
         ("--policy", "takes one value"),
         ("--pd-disaggregation yes", "takes no value"),
