@@ -32,15 +32,14 @@ def prompt_of(body):
     if turns is None:
         for name in ("prompt", "text", "input_ids"):
             prompt = fields.get(name)
-            # In a responses request, `text` and `prompt` are objects of options.
-            if prompt is not None and not (isinstance(prompt, dict) and "input" in fields):
+            if prompt is not None and not is_responses_option(fields, name, prompt):
                 return plain_prompt(prompt, name)
         turns = fields.get("input")
         if turns is None:
             return ""
         if isinstance(turns, str):
             turns = [{"role": "user", "content": turns}]
-        elif len(as_array(turns, "input")) and isinstance(next(iter(turns), None), (str, int, list)):
+        elif len(as_array(turns, "input", "a str or a list")) and isinstance(next(iter(turns), None), (str, int, list)):
             return plain_prompt(turns, "input")  # embeddings
     if len(as_array(turns, "messages")) == 0:
         return ""
@@ -58,13 +57,18 @@ def prompt_of(body):
     return "".join(text.pieces)
 
 
+cdef inline bint is_responses_option(dict fields, str name, object value) except -1:
+    """There `text` holds options and `prompt` names a stored template, and `input` may be left out."""
+    return isinstance(value, dict) and ("input" in fields or name == "text" or "id" in value)
+
+
 cdef object plain_prompt(object prompt, str name):
     cdef Text text
     cdef list tokens
     if isinstance(prompt, str):
         check_length(PyUnicode_GET_LENGTH(prompt))
         return prompt
-    prompt = as_array(prompt, name)
+    prompt = as_array(prompt, name, "a str or a list")
     if len(prompt) == 0:
         return ""
     first = next(iter(prompt), None)  # another thread may have emptied it
@@ -150,7 +154,7 @@ cdef class Text:
         check_nesting(depth)
         if isinstance(content, dict):
             return self.add_part(as_object(content, "a content part"), depth + 1)
-        for part in as_array(content, "a message's content"):
+        for part in as_array(content, "a message's content", "a str or a list"):
             if isinstance(part, str):
                 self.add(part)
             else:
@@ -216,12 +220,12 @@ cdef inline dict as_object(object value, str name):
     raise TypeError(f"{name} must be a JSON object, not {brief(value)}")
 
 
-cdef inline list as_array(object value, str name):
+cdef inline list as_array(object value, str name, str expected="a list"):
     if type(value) is list:
         return <list>value
     if isinstance(value, (list, tuple)):
         return list(value)
-    raise TypeError(f"{name} must be a list, not {brief(value)}")
+    raise TypeError(f"{name} must be {expected}, not {brief(value)}")
 
 
 cdef inline int check_length(Py_ssize_t length) except -1:

@@ -134,7 +134,8 @@ def test_plain_prompts(body, prompt):
         ({"messages": [user(5)]}, TypeError, "content"),
         ({"messages": [user([{"text": 5}])]}, TypeError, "text"),
         ({"messages": [user("")], "tools": [object()]}, TypeError, "JSON values"),
-        ({"prompt": 5}, TypeError, "prompt"),
+        ({"prompt": 5}, TypeError, "prompt must be a str or a list, not 5"),
+        ({"prompt": {"text": "hi"}}, TypeError, "prompt"),
         ({"prompt": ["a", 1]}, TypeError, "prompt"),
         ({"input_ids": [1, -1]}, ValueError, r"input_ids\[1\]"),
     ],
@@ -142,6 +143,11 @@ def test_plain_prompts(body, prompt):
 def test_a_wrong_shape_is_named(body, error, words):
     with pytest.raises(error, match=words):
         prompt_of(body)
+
+
+def test_a_responses_request_needs_no_input():
+    assert prompt_of({"prompt": {"id": "pmpt_1", "variables": {"city": "Oslo"}}}) == ""
+    assert prompt_of({"previous_response_id": "resp_1", "text": {"format": {"type": "text"}}}) == ""
 
 
 def test_limits():
