@@ -66,6 +66,8 @@ class Proxy:
                 if not failed:
                     return error_response(503, str(error))
                 break
+            except ValueError as error:
+                return error_response(400, f"bad request body: {error}")
             with route:  # whatever ends the request, its load comes off the worker
                 rank = route.worker.rank
                 data = await request.read() if rank is None else json.dumps({**body, "data_parallel_rank": rank})
@@ -87,7 +89,10 @@ class Proxy:
         async with upstream:
             if upstream.status >= 500 or (chunk := await next_chunk(upstream)) is None:
                 return None
-            route.first_token()
+            if upstream.status >= 400:
+                route.cancel()  # the worker refused the request, so it has cached none of it
+            elif upstream.content_type == "text/event-stream":
+                route.first_token()  # any other answer starts only once it is whole, and says nothing of prefill
             response = web.StreamResponse(status=upstream.status, headers=forwardable_headers(upstream.headers))
             await response.prepare(request)
             scanner = DoneScanner()

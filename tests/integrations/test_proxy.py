@@ -167,10 +167,11 @@ def test_a_client_that_hangs_up_frees_its_worker(run, sent):
 )
 def test_what_the_client_hears_when_no_worker_answers(run, faults, status, tried):
     async def scenario(fleet):
-        await fleet.start(*faults)
+        await fleet.start(*faults, policy=None)
         with pytest.raises(openai.APIStatusError) as caught:
             await fleet.chat()
         assert (caught.value.status_code, sum(len(engine.seen) for engine in fleet.engines)) == (status, tried)
+        assert fleet.router.stats().index_size == 0
 
     run(scenario)
 
@@ -180,7 +181,7 @@ def test_bad_and_oversized_bodies_reach_no_worker(run):
         await fleet.start(None, max_body=50_000)
         cases = [(b"{", 400), (b"[]", 400), (b"\xff", 400), (b'{"messages": 1}', 400), (b" " * 50_001, 413)]
         async with aiohttp.ClientSession() as session:
-            for body, status in [*cases, (b"[" * 40_000, 400)]:
+            for body, status in [*cases, (b"[" * 40_000, 400), (json.dumps({"model": "m" * 5000}), 400)]:
                 async with session.post(f"{fleet.url}/v1/chat/completions", data=body) as response:
                     assert (response.status, (await response.json())["error"]["code"]) == (status, status)
         assert fleet.engines[0].seen == []
