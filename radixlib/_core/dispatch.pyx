@@ -7,6 +7,7 @@ from libc.math cimport ceil
 from libc.stdint cimport uint64_t
 
 from radixlib._core.arguments cimport brief, check_namespace
+from radixlib._core.breaker cimport OPEN
 from radixlib._core.fleet cimport Deployment, Fleet
 from radixlib._core.pool cimport Pool, Request
 from radixlib._core.route cimport Route
@@ -168,7 +169,8 @@ cdef str why(Pool pool):
     cdef Worker worker
     for worker in pool.slots:
         if worker is not None:
-            reason = "excluded" if worker.is_excluded else "with an open circuit" if worker.is_healthy else "unhealthy"
+            reason = "with an open circuit" if worker.breaker.circuit == OPEN else "with an open circuit on trial"
+            reason = "excluded" if worker.is_excluded else reason if worker.is_healthy else "unhealthy"
             counts[reason] = counts.get(reason, 0) + 1
     return ", ".join([f"{count} {reason}" for reason, count in counts.items()])
 

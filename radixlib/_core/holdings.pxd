@@ -2,6 +2,7 @@ cimport cython
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memset
 
+from radixlib._core.arguments cimport brief
 from radixlib._core.kernels cimport mix
 from radixlib._core.memory cimport reallocate
 from radixlib._core.tree cimport NodeId, Tree
@@ -109,3 +110,11 @@ cdef inline void* grow_zeroed(void* array, size_t old_count, size_t count, size_
     cdef char* longer = <char*>reallocate(array, count * item_size)
     memset(longer + old_count * item_size, 0, (count - old_count) * item_size)
     return longer
+
+
+cdef inline object holder_of(dict holders, object worker):
+    """The number of a caller's name for a worker, or None."""
+    try:
+        return holders.get(worker)
+    except TypeError as error:
+        raise TypeError(f"worker must be hashable, not {brief(worker)}: {error}") from None

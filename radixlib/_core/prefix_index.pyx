@@ -4,7 +4,7 @@ cimport cython
 from libc.stdint cimport int32_t, int64_t
 
 from radixlib._core.arguments cimport brief, check_int, check_namespace
-from radixlib._core.holdings cimport MAX_WORKERS, Matches
+from radixlib._core.holdings cimport MAX_WORKERS, Matches, holder_of
 from radixlib._core.keys cimport MAX_LENGTH
 from radixlib._core.mutex cimport Mutex
 from radixlib._core.placements cimport Placements
@@ -55,7 +55,7 @@ cdef class PrefixIndex:
         namespace = check_namespace(namespace)
         enter(self)
         try:
-            known = self.holders.get(worker)
+            known = holder_of(self.holders, worker)
             self.prompt.read(prompt, known is not None)
             holder = known if known is not None else add_worker(self, worker)
             try:
@@ -150,8 +150,9 @@ cdef int32_t add_worker(PrefixIndex index, object worker) except -1:
 
 
 cdef int forget_worker(PrefixIndex index, object worker) except -1:
-    holder = index.holders.pop(worker, None)
+    holder = holder_of(index.holders, worker)
     if holder is not None:
+        del index.holders[worker]
         index.placements.clear_holder(holder)
         index.workers[holder] = None
         index.vacant.append(holder)

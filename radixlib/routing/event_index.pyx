@@ -6,11 +6,9 @@ from libc.stdint cimport int32_t, uint32_t
 from radixlib._core.arguments cimport brief, check_flag, check_namespace
 from radixlib._core.event_index cimport ON_GPU, HeldBlocks
 from radixlib._core.event_types cimport check_events, read_tier
+from radixlib._core.holdings cimport MAX_WORKERS, holder_of
 from radixlib._core.keys cimport TOKEN_BITS, Ids
 from radixlib._core.mutex cimport Mutex
-
-
-cdef Py_ssize_t MAX_WORKERS = 65536
 
 
 @cython.final
@@ -43,7 +41,7 @@ cdef class EventIndex:
         cdef list checked = check_events(events)
         self.mutex.acquire()
         try:
-            number = self.numbers.get(worker)
+            number = holder_of(self.numbers, worker)
             self.blocks.apply(number if number is not None else self.add_worker(worker), checked)
         finally:
             self.mutex.release()
@@ -75,8 +73,9 @@ cdef class EventIndex:
         """Forget a worker and all that it holds. An unknown worker is no error."""
         self.mutex.acquire()
         try:
-            number = self.numbers.pop(worker, None)
+            number = holder_of(self.numbers, worker)
             if number is not None:
+                del self.numbers[worker]
                 self.blocks.remove_worker(number)
                 worker, self.workers[number] = self.workers[number], None  # its finalizer runs after the mutex is free
                 self.free_numbers.append(number)

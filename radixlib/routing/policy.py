@@ -62,7 +62,10 @@ class RoutingPolicy:
 
     def clone(self) -> Self:
         """A policy with the same options and state of its own. By default, a deep copy."""
-        return copy.deepcopy(self)
+        try:
+            return copy.deepcopy(self)
+        except TypeError as error:  # such as for a lock or a socket
+            raise TypeError(f"routing policy {self.name} cannot be copied, so define its clone(): {error}") from error
 
     def on_worker_added(self, worker: Worker) -> None:
         """`worker` joins the pool. Raising here refuses it."""

@@ -4,7 +4,7 @@ import pickle
 import numpy as np
 import pytest
 
-from radixlib import PrefixIndex, RadixError
+from radixlib import EventIndex, PrefixIndex, RadixError
 from radixlib._core.memory import fail_allocation
 from tests.routing.fleets import tokens
 
@@ -128,6 +128,13 @@ def test_bad_input_changes_nothing(arguments, error):
 def test_bad_options_are_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         PrefixIndex(**options)
+
+
+def test_an_unhashable_worker_is_named():
+    sent, held = PrefixIndex(), EventIndex()
+    for call in (lambda w: sent.insert("a", w), lambda w: held.apply(w, []), sent.remove_worker, held.remove_worker):
+        with pytest.raises(TypeError, match=r"worker must be hashable, not \[7\]"):
+            call([7])
 
 
 def test_a_failed_allocation_leaves_the_index_whole():

@@ -1,6 +1,7 @@
 """The registry, and policies that users write."""
 
 import logging
+import threading
 
 import pytest
 
@@ -178,6 +179,15 @@ def test_a_policy_that_keeps_its_state_by_url_follows_a_replacement():
         router.add_worker("a", metadata={"welcome": False})
     assert router.route("hi").worker is second
     router.check()
+
+
+def test_a_policy_that_cannot_be_copied_is_told_to_define_clone():
+    class Locked(RoundRobin):
+        def __init__(self):
+            object.__setattr__(self, "lock", threading.Lock())
+
+    with pytest.raises(TypeError, match=r"Locked cannot be copied, so define its clone\(\)"):
+        fleet(Locked())
 
 
 def test_a_failing_notification_is_logged_and_stops_nothing(caplog):
