@@ -306,6 +306,23 @@ class TestLeastDelay:
         counts = Counter(serve(800))
         assert min(counts[worker.url] for worker in router.workers) >= 800 / 5 / 2
 
+    @pytest.mark.parametrize("decoding", [0, 40])
+    def test_a_cold_worker_gets_the_system_prompt_though_conversations_are_long(self, decoding):
+        router, running, counts = fleet(urls="abcd"), deque(), Counter()
+        for number, url in enumerate("abcd"):
+            warm(router, url, tokens(0, 8000) + tokens(1000 + number, 200))
+        for number in range(2400):
+            if number == 2000:
+                router.add_worker("cold")
+            place = number % 41
+            session, turn = divmod(number // 41 + place, 20)
+            running.append(router.route(tokens(0, 8000) + tokens(1 + place + 41 * session, 200 + 100 * turn)))
+            running[-1].first_token()
+            counts[running[-1].worker.url] += 1
+            if len(running) > decoding:
+                running.popleft().release()
+        assert counts["cold"] >= 10
+
     @pytest.mark.parametrize("growth", [0, 1])
     def test_samples_of_one_prompt_and_short_turns_stay_together(self, growth):
         router, routes = fleet(urls="abcd"), []

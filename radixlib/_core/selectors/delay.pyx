@@ -28,6 +28,8 @@ cdef double SMOOTHING = 1.0 / 64
 cdef double FORKS_FOR_A_CHEAP_COPY = 4
 cdef double FORKS_FOR_A_FREE_COPY = 16
 cdef double CHEAP = 0.001
+# A worker that has had nothing while the average one had this many routes is left out: it is new, or never warmed up.
+cdef int64_t ROUTES_TO_BE_LEFT_OUT = 16
 # The share of a new conversation that a repeated prompt counts for: a few samples of one prompt belong together.
 cdef double FORKS_PER_REPEAT = 1.0 / 8
 # Of a prefix with more holders than this, each request weighs only so many, in turn.
@@ -107,6 +109,10 @@ cdef class LeastDelay(Selector):
 
     cdef int prepare(self, Pool pool, Request request) except -1:
         advance(self, pool.gate.now)
+        cdef Py_ssize_t slots = min(len(pool.slots), self.capacity)
+        self.idlest = least_owed(self.floors, self.dues, <int32_t>self.worked, slots, self.cursor)
+        if request.has_exclusions:
+            self.idlest = longest_unused(self, pool, self.idlest)
         self.token_cost = 1 + self.bystanders
         find_common_prefix(self, pool, request)
         return 0
@@ -116,13 +122,11 @@ cdef class LeastDelay(Selector):
 
     cdef Worker choose(self, Pool pool, Request request):
         """Only the worker with the shortest queue, and those that hold more of the prompt than it does, can be best."""
-        cdef Py_ssize_t i, slots = min(len(pool.slots), self.capacity)
+        cdef Py_ssize_t i
         cdef int32_t slot
         self.prepare(pool, request)
-        cdef int32_t idlest = least_owed(self.floors, self.dues, <int32_t>self.worked, slots, self.cursor)
-        if request.has_exclusions:
-            idlest = longest_unused(self, pool, idlest)
-        self.best = self.idlest = idlest
+        cdef int32_t idlest = self.idlest
+        self.best = idlest
         self.best_delay = queue_of(self, idlest) + cost_of(self, request, pool.matched(request, pool.at(idlest)))
         if pool.has_announced:
             for i in range(pool.announced.found_count):
@@ -197,6 +201,7 @@ cdef void find_common_prefix(LeastDelay selector, Pool pool, Request request) no
     cdef Placements index = pool.index
     cdef NodeId node = index.reached.node
     cdef double forks, discount, saving = 0
+    cdef int32_t holders
     cdef int64_t length = index.length_at(index.reached.depth)
     cdef bint ends_inside = index.reached.within < index.tree.at(node).length
     selector.common, selector.common_price = 0, 0
@@ -209,12 +214,20 @@ cdef void find_common_prefix(LeastDelay selector, Pool pool, Request request) no
         node = index.tree.at(node).parent
     while node != ROOT:
         if index.holdings.at(node).forks > 1:
-            forks = (index.recent_forks(node, pool.stamp) - 1) / (index.holdings.at(node).holder_count + 1)
+            holders = index.holdings.at(node).holder_count
+            forks = (index.recent_forks(node, pool.stamp) - 1) / (holders + 1)
             discount = 1 if forks > FORKS_FOR_A_FREE_COPY else min(1 - CHEAP, forks / FORKS_FOR_A_CHEAP_COPY)
+            # Long conversations make few forks, but a worker without what most of the others hold would get no work.
+            if 2 * holders >= max(pool.size, 4) and is_left_out(pool, selector.idlest):
+                discount = 1
             length = request.to_tokens(index.length_at(index.tree.at(node).depth))
             if discount * length > saving:
                 saving, selector.common, selector.common_price = discount * length, length, 1 - discount
         node = index.tree.at(node).parent
+
+
+cdef inline bint is_left_out(Pool pool, int32_t slot) noexcept:
+    return pool.stamp - pool.at(slot).last_routed > ROUTES_TO_BE_LEFT_OUT * pool.size
 
 
 cdef void count_unseen_fork(Placements index, Request request, int64_t stamp) noexcept:
