@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -50,6 +52,10 @@ def test_never_half_a_point_below_lru_on_a_public_trace(traces, name):
     assert_never_far_below_lru(read_trace(traces / name), [250_000 << doublings for doublings in range(8)])
 
 
+def test_never_half_a_point_below_lru_on_a_few_agents_in_a_cache_that_hardly_holds_them(traces):
+    assert_never_far_below_lru(read_trace(traces / "agent-sessions"), list(range(150_000, 500_000, 10_000)))
+
+
 @pytest.mark.parametrize("workload", ["chat", "rag", "agents"])
 def test_never_half_a_point_below_lru_on_generated_traffic(workload):
     assert_never_far_below_lru(generate_trace(workload, seed=5), [250_000 << doublings for doublings in range(6)])
@@ -65,6 +71,71 @@ def test_hot_prompts_that_fill_a_tenth_of_the_cache_outlast_a_scan(page_size, le
     for prompt in prompts[:hot_count] * rounds + prompts[hot_count:]:
         serve(manager, prompt, length // chunks)
     assert all(manager.cache.peek(prompt) >= length - page_size for prompt in prompts[:hot_count])
+
+
+class Author:
+    def __init__(self):
+        self.written = 0
+
+    def write(self, length, before=()):
+        self.written += length
+        return np.concatenate([np.asarray(before, int), np.arange(self.written - length, self.written)])
+
+
+def chat(manager, author, system_prompt, turns):
+    random, open_chats = np.random.default_rng(0), []
+    for _ in range(turns):
+        if open_chats and random.random() < 0.6:
+            prompt = author.write(64, open_chats.pop(random.integers(len(open_chats))))
+        else:
+            prompt = author.write(256, system_prompt)
+        serve(manager, prompt)
+        if random.random() < 0.7:
+            open_chats = [*open_chats[-8:], prompt]
+
+
+@pytest.mark.parametrize(("share", "after_chat"), [(0.1, False), (0.1, True), (0.25, True), (0.4, False)])
+@pytest.mark.parametrize("document_length", [64, 256, 1024])
+@pytest.mark.parametrize("rounds", [2, 4, 20])
+def test_hot_prompts_outlast_a_scan_whatever_its_documents(share, after_chat, document_length, rounds):
+    capacity = int(20 * 256 / share)
+    for system_length, question_length in itertools.product([0, 32], [0, 16]):
+        manager, author = CacheManager(capacity, 16, "adaptive"), Author()
+        system_prompt = author.write(system_length)
+        if after_chat:
+            chat(manager, author, system_prompt, turns=capacity // 32)
+        hot = [author.write(256 - system_length, system_prompt) for _ in range(20)]
+        for prompt in hot * rounds:
+            serve(manager, author.write(question_length, prompt))
+        for number in range(6 * capacity // document_length):
+            document = author.write(document_length, system_prompt)
+            for _ in range(2 if number % 100 == 99 else 1):
+                serve(manager, document)
+        assert [serve(manager, author.write(16, prompt)) for prompt in hot] == [256] * 20
+
+
+def passes_over_batches(random, author):
+    for _ in range(30):
+        yield from [author.write(48) for _ in range(random.integers(20, 90))] * random.integers(2, 5)
+
+
+def rare_returns(random, author):
+    documents = []
+    for _ in range(8000):
+        documents.append(author.write(48))
+        yield documents[-1]
+        if len(documents) > 60 and random.random() < 0.025:
+            yield documents[-60]
+
+
+@pytest.mark.parametrize("traffic", [passes_over_batches, rare_returns])
+def test_traffic_that_only_looks_like_a_scan_loses_little_to_lru(traffic):
+    managers = [CacheManager(5000, eviction=eviction) for eviction in ("adaptive", "lru")]
+    for prompt in traffic(np.random.default_rng(0), Author()):
+        for manager in managers:
+            serve(manager, prompt)
+    adaptive, lru = (manager.cache.stats().hit_rate for manager in managers)
+    assert adaptive >= lru - 0.005 > 0
 
 
 def test_the_history_is_bounded():

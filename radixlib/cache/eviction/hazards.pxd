@@ -5,8 +5,9 @@ from libc.stdint cimport int64_t
 cdef enum:
     GROUPS = 7
     KINDS_PER_GROUP = 9
-    KINDS = 63     # a kind is its group times KINDS_PER_GROUP, plus a variant
-    AGE_BINS = 48  # two an octave; ages are in requests
+    KINDS = 63            # a kind is its group times KINDS_PER_GROUP, plus a variant
+    FIRST_USE_KINDS = 18  # the first two groups: pages that no request has come back to
+    AGE_BINS = 48         # two an octave; ages are in requests
 
 
 # How often prefixes of each kind come back at each age, and what keeping one is therefore worth.

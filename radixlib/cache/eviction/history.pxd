@@ -4,6 +4,7 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t
 from radixlib._core.heap cimport Heap
 from radixlib._core.spans cimport Span
 from radixlib._core.tree cimport NodeId, Tree
+from radixlib.cache.eviction.flood cimport Flood
 from radixlib.cache.eviction.hazards cimport Hazards
 
 
@@ -15,10 +16,11 @@ cdef struct Kinds:
 
 
 # Recent requests, cached or not, as a tree of digests. It sorts each request's pages into kinds, and tells `hazards`
-# how long each kind waits for its next use.
+# how long each kind waits for its next use, and `flood` how many pages are new.
 @cython.final
 cdef class History:
     cdef Hazards hazards
+    cdef Flood flood
     cdef Tree tree
     cdef size_t offset
     cdef Heap leaves

@@ -10,6 +10,7 @@ from libc.stdint cimport uint64_t
 from radixlib._core.kernels cimport digest_blocks
 from radixlib._core.spans cimport span_free, span_reserve
 from radixlib._core.tree cimport NO_NODE, ROOT, Position, TreeNode
+from radixlib.cache.eviction.flood cimport add_first_return, add_new_pages
 from radixlib.cache.eviction.hazards cimport GROUPS, KINDS_PER_GROUP
 
 
@@ -28,6 +29,7 @@ cdef struct Run:
     float weight  # its share of the pages of that kind in that request, so that long prompts do not outvote short ones
     int32_t uses
     int32_t kind
+    uint32_t arrival  # see `Flood`
 
 
 # Of one request, measured against the recent traffic.
@@ -66,6 +68,11 @@ cdef class History:
         self.typical_pages += (pages - self.typical_pages) / min(self.clock, 1024)
 
         cdef Py_ssize_t known_pages = max(cached, pages_in(reached.depth))
+        if run_at(self, known).uses == 1:
+            add_first_return(&self.flood, pages_of(self, known), run_at(self, known).arrival)
+        add_new_pages(&self.flood, pages - known_pages)
+        if end != known:
+            run_at(self, end).arrival = self.flood.new_pages
         renew_path(self, end, traits_of(self, known, pages - known_pages))
         if end != ROOT and self.tree.at(end).first_child == NO_NODE:
             self.leaves.put(end, self.clock, 0)

@@ -1,6 +1,7 @@
 """The order behind `adaptive`: of each kind's oldest and newest leaf, the one that is worth least goes first.
 
-Unless that is clearly less than the stalest leaf is worth, the stalest goes, so thin evidence gives plain LRU.
+Unless that is clearly less than the stalest leaf is worth, the stalest goes, so thin evidence gives plain LRU. In a
+scan, pages that were used only once go before all that.
 """
 
 cimport cython
@@ -9,7 +10,8 @@ from libc.string cimport memset
 
 from radixlib._core.kernels cimport digest_blocks, mix
 from radixlib._core.tree cimport NO_NODE, ROOT, NodeId, TreeNode
-from radixlib.cache.eviction.hazards cimport KINDS
+from radixlib.cache.eviction.flood cimport Flood, had_its_chance, is_scan
+from radixlib.cache.eviction.hazards cimport FIRST_USE_KINDS, KINDS
 from radixlib.cache.eviction.history cimport History, Kinds
 from radixlib.cache.eviction.pairing cimport HeapLinks, heap_add, heap_remove
 from radixlib.cache.store cimport CacheNode, Order, Store, Tier, expect, store_of
@@ -23,9 +25,10 @@ cdef enum:
 cdef struct LearnedPart:
     HeapLinks oldest
     HeapLinks newest
-    int64_t used_at  # in requests
+    int64_t used_at   # in requests
     Kinds kinds
-    int filed_under  # the kind plus one, or 0
+    int filed_under   # the kind plus one, or 0
+    uint32_t arrival  # see `Flood`
 
 
 # A request's kinds, kept from its match for the pages that it will insert.
@@ -36,8 +39,8 @@ cdef struct Expectation:
 
 cdef inline double margin_after(int64_t requests) noexcept:
     """How many times less a leaf must be worth to go before the stalest. It narrows as evidence comes in."""
-    cdef double doubt = 2000.0 / (requests + 1)
-    return min(2.0, 1.1 + doubt * doubt)
+    cdef double doubt = 700.0 / (requests + 1)
+    return min(3.0, 1.6 + doubt * doubt)
 
 
 cdef inline int kind_at(Kinds kinds, Py_ssize_t depth) noexcept:
@@ -50,7 +53,6 @@ cdef class LearnedOrder(Order):
     cdef NodeId oldest[KINDS]
     cdef NodeId newest[KINDS]
     cdef Expectation expectations[EXPECTED]
-    cdef Py_ssize_t most_pages
     cdef Py_ssize_t most_nodes
 
     cdef int attach(self, Store store) except -1:
@@ -64,12 +66,13 @@ cdef class LearnedOrder(Order):
 
     cdef void requested(self, NodeId end, object namespace, const uint32_t* words, Py_ssize_t pages) noexcept:
         cdef Py_ssize_t depth = self.tree.at(end).depth
+        cdef Flood* flood = &self.history.flood
         cdef uint64_t first_page
         cdef Kinds kinds
         cdef int kind
-        self.most_pages = max(self.most_pages, store_of(self).device_pages, pages)
+        flood.capacity = max(flood.capacity, store_of(self).device_pages, pages)
         self.most_nodes = max(self.most_nodes, self.tree.node_count, 64)
-        self.history.forget_beyond(HISTORY_FACTOR * self.most_pages, HISTORY_FACTOR * self.most_nodes)
+        self.history.forget_beyond(HISTORY_FACTOR * flood.capacity, HISTORY_FACTOR * self.most_nodes)
         try:
             kinds = self.history.record(namespace, words, pages, depth)
         except MemoryError:  # one request goes unobserved
@@ -84,7 +87,7 @@ cdef class LearnedOrder(Order):
 
     cdef void arrived(self, NodeId node, Tier tier) noexcept:
         cdef CacheNode* record = <CacheNode*>self.tree.at(node)
-        self.part(node).used_at = self.history.clock
+        self.part(node).used_at, self.part(node).arrival = self.history.clock, self.history.flood.new_pages
         # One that is back from the host keeps its kinds. One that nobody expects is a later chunk, or decoded tokens.
         if record.departures == 0 and not self.meet_expectation(node) and record.link.parent != ROOT:
             self.part(node).kinds = self.part(record.link.parent).kinds
@@ -128,6 +131,22 @@ cdef class LearnedOrder(Order):
         return kind_at(above, first) == kind_at(below, first) and kind_at(above, depth) == kind_at(below, depth)
 
     cdef NodeId victim(self) noexcept:
+        cdef NodeId scanned
+        if is_scan(&self.history.flood):
+            scanned = self.oldest_used_once()
+            if scanned != ROOT and had_its_chance(&self.history.flood, self.part(scanned).arrival):
+                return scanned
+        return self.least_worth()
+
+    cdef NodeId oldest_used_once(self) noexcept:
+        cdef NodeId oldest = ROOT
+        cdef int kind
+        for kind in range(FIRST_USE_KINDS):
+            if self.oldest[kind] != ROOT and (oldest == ROOT or self.is_older(self.oldest[kind], oldest)):
+                oldest = self.oldest[kind]
+        return oldest
+
+    cdef NodeId least_worth(self) noexcept:
         cdef NodeId node, best = NO_NODE, stalest = NO_NODE
         cdef float worth, least = 0, worth_of_stalest = 0
         cdef int kind, newest
