@@ -9,6 +9,7 @@ from radixlib._core.kernels cimport least_owed
 from radixlib._core.memory cimport deallocate
 from radixlib._core.placements cimport Placements
 from radixlib._core.pool cimport Pool, Request, Selector
+from radixlib._core.selectors.newcomers cimport Newcomers
 from radixlib._core.tree cimport NO_NODE, ROOT, NodeId
 from radixlib._core.worker cimport Charge, Worker
 
@@ -55,6 +56,7 @@ cdef class LeastDelay(Selector):
     cdef double bystanders
     cdef double worked          # what a busy worker has computed since some point in the past
     cdef double worked_at
+    cdef Newcomers newcomers    # a prompt that one of them is owed counts as cached there
 
     # By slot. A worker's queue is `max(floors[i], dues[i] - worked)`, so time passes without touching either array.
     cdef Backlog* backlogs
@@ -74,6 +76,7 @@ cdef class LeastDelay(Selector):
     def __cinit__(self, int64_t block_size, int64_t max_size, double prefill_rate, double decode_weight):
         self.block_size, self.max_size, self.decode_weight = block_size, max_size, decode_weight
         self.rate, self.worked_at = min(prefill_rate, MAX_RATE), -INFINITY
+        self.newcomers = Newcomers()
 
     def __dealloc__(self):
         deallocate(self.backlogs)
@@ -90,7 +93,10 @@ cdef class LeastDelay(Selector):
                 self.floors[slot] = INT32_MAX
             self.capacity = capacity
         self.backlogs[worker.slot] = Backlog(0, 0, -INFINITY)
-        return 0
+        return self.newcomers.add(pool, worker)
+
+    cdef int remove(self, Pool pool, Worker worker) except -1:
+        return self.newcomers.remove(worker.slot)
 
     cdef void changed(self, Pool pool, Worker worker) noexcept:
         cdef Backlog* backlog = &self.backlogs[worker.slot]
@@ -115,10 +121,12 @@ cdef class LeastDelay(Selector):
             self.idlest = longest_unused(self, pool, self.idlest)
         self.token_cost = 1 + self.bystanders
         find_common_prefix(self, pool, request)
+        self.newcomers.prepare(pool, request)
         return 0
 
     cdef double score(self, Pool pool, Request request, Worker worker) noexcept:
-        return (queue_of(self, worker.slot) + cost_of(self, request, pool.matched(request, worker))) / self.rate
+        cdef double cost = cost_of(self, request, pool.matched(request, worker))
+        return (queue_of(self, worker.slot) + (0 if worker.slot == self.newcomers.owed else cost)) / self.rate
 
     cdef Worker choose(self, Pool pool, Request request):
         """Only the worker with the shortest queue, and those that hold more of the prompt than it does, can be best."""
@@ -128,6 +136,8 @@ cdef class LeastDelay(Selector):
         cdef int32_t idlest = self.idlest
         self.best = idlest
         self.best_delay = queue_of(self, idlest) + cost_of(self, request, pool.matched(request, pool.at(idlest)))
+        if self.newcomers.owed >= 0:
+            consider(self, pool, self.newcomers.owed, 0)
         if pool.has_announced:
             for i in range(pool.announced.found_count):
                 slot = pool.announced.found[i]
@@ -143,7 +153,7 @@ cdef class LeastDelay(Selector):
             self.cursor = worker.slot + 1
         if pool.index.stopped_at != ROOT:
             count_unseen_fork(pool.index, request, pool.stamp)
-        return 0
+        return self.newcomers.routed(pool, request, worker, self.rate)
 
     cdef void prefilled(self, Pool pool, Worker worker, const Charge* charge, int64_t cached) noexcept:
         cdef Backlog* backlog = &self.backlogs[worker.slot]
