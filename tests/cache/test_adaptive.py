@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from radixlib import CacheManager
+from radixlib import CacheManager, RadixCache
 from radixlib.replay import curve, generate_trace, read_trace
 
 MILLION = 1_000_000
@@ -112,6 +112,19 @@ def test_hot_prompts_outlast_a_scan_whatever_its_documents(share, after_chat, do
             for _ in range(2 if number % 100 == 99 else 1):
                 serve(manager, document)
         assert [serve(manager, author.write(16, prompt)) for prompt in hot] == [256] * 20
+
+
+def test_hot_prompts_outlast_documents_that_are_inserted_without_a_match():
+    cache, author = RadixCache(eviction="adaptive"), Author()
+    hot = [author.write(100) for _ in range(5)]
+    for prompt in hot * 3:
+        cache.match_prefix(prompt)
+        cache.insert(prompt, prompt)
+    for _ in range(300):
+        document = author.write(100)
+        cache.insert(document, document)
+        cache.evict(max(0, cache.total_size - 5000))
+    assert [cache.peek(prompt) for prompt in hot] == [100] * 5
 
 
 def passes_over_batches(random, author):

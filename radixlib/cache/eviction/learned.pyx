@@ -10,7 +10,7 @@ from libc.string cimport memset
 
 from radixlib._core.kernels cimport digest_blocks, mix
 from radixlib._core.tree cimport NO_NODE, ROOT, NodeId, TreeNode
-from radixlib.cache.eviction.flood cimport Flood, had_its_chance, is_scan
+from radixlib.cache.eviction.flood cimport Flood, add_new_pages, had_its_chance, is_scan
 from radixlib.cache.eviction.hazards cimport FIRST_USE_KINDS, KINDS
 from radixlib.cache.eviction.history cimport History, Kinds
 from radixlib.cache.eviction.pairing cimport HeapLinks, heap_add, heap_remove
@@ -87,10 +87,15 @@ cdef class LearnedOrder(Order):
 
     cdef void arrived(self, NodeId node, Tier tier) noexcept:
         cdef CacheNode* record = <CacheNode*>self.tree.at(node)
-        self.part(node).used_at, self.part(node).arrival = self.history.clock, self.history.flood.new_pages
-        # One that is back from the host keeps its kinds. One that nobody expects is a later chunk, or decoded tokens.
-        if record.departures == 0 and not self.meet_expectation(node) and record.link.parent != ROOT:
-            self.part(node).kinds = self.part(record.link.parent).kinds
+        cdef Flood* flood = &self.history.flood
+        # One that is back from the host keeps its kinds.
+        if record.departures == 0 and not self.meet_expectation(node):
+            if record.link.parent != ROOT:  # a later chunk, or decoded tokens
+                self.part(node).kinds = self.part(record.link.parent).kinds
+            else:  # inserted without a match, as a bulk load is
+                flood.capacity = max(flood.capacity, store_of(self).device_pages)
+                add_new_pages(flood, record.link.length)
+        self.part(node).used_at, self.part(node).arrival = self.history.clock, flood.new_pages
 
     cdef void used(self, NodeId node, bint credited) noexcept:
         if credited and self.part(node).used_at != self.history.clock:  # pages that an insert computed again
