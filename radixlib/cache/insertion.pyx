@@ -173,7 +173,14 @@ cdef void return_to_device(Store store, const Insertion* insertion) noexcept:
 
 cdef void supply_window(Core core, const Insertion* insertion, NodeId outgrown, NodeId end) noexcept:
     core.window.adopt(end, window_start(insertion), insertion.window_slots)
-    # A conversation that has moved on has no use for its old last window, unless a state lets it resume there.
-    if core.states is None or core.states.slot_at(outgrown) == NO_STATE:
-        core.window.drop_anchor(outgrown)
-    core.window.anchor(end)
+    move_on_from(core, outgrown)
+    # A request that recomputes cached pages only paused where its last chunk ended.
+    if end != insertion.start and not core.window.part(insertion.start).is_matched:
+        move_on_from(core, insertion.start)
+    core.window.anchor(end, False)
+
+
+cdef inline void move_on_from(Core core, NodeId end) noexcept:
+    """A conversation that has moved on has no use for its old last window, unless a state lets it resume there."""
+    if core.states is None or core.states.slot_at(end) == NO_STATE:
+        core.window.drop_anchor(end)

@@ -7,7 +7,7 @@ from radixlib._core.keys cimport new_slots, slots_data
 from radixlib._core.tree cimport NodeId
 from radixlib.cache.admission cimport admit, free_up, taken_by_holding
 from radixlib.cache.core cimport Amounts
-from radixlib.cache.lookup cimport Found, cut_ends, find, refresh
+from radixlib.cache.lookup cimport Found, cut_ends, find, note_missed_window, refresh
 from radixlib.cache.recurrent cimport NO_STATE
 from radixlib.cache.store cimport Store
 from radixlib.cache.transfers cimport detached_slots, device_depth, start_load
@@ -126,6 +126,7 @@ cdef Tenancy begin(Ledger ledger, Found* found, object namespace, Terms terms, S
         if parked is not None:
             parked.hold()
 
+    note_missed_window(core, found)
     move_in(tenancy, found.device.node)
     if parked is not None:
         ledger.release(parked, None)

@@ -14,8 +14,10 @@ cdef struct Found:
 cdef Found find(Core core, object namespace, const uint32_t* words, Py_ssize_t pages) noexcept
 # The longest prefix of `end` that is usable on the device.
 cdef Position usable_on_device(Core core, Position end) noexcept
-# Splits so that both usable prefixes end at framed nodes.
+# Splits so that both usable prefixes, and one that only lacks window KV, end at framed nodes.
 cdef int cut_ends(Core core, Found* found) except -1
-# Marks them as just used, after `cut_ends`. With `credit`, by one more request.
+# After `cut_ends`, and before anything is evicted.
+cdef void note_missed_window(Core core, const Found* found) noexcept
+# Marks the usable prefixes as just used, after `cut_ends`. With `credit`, by one more request.
 cdef void refresh(Core core, const Found* found, object namespace, const uint32_t* words, Py_ssize_t pages,
                   bint credit) noexcept

@@ -25,15 +25,29 @@ cdef Position usable_on_device(Core core, Position end) noexcept:
     return end
 
 
+cdef inline bint lacks_window(Core core, const Found* found) noexcept:
+    return core.window is not None and core.states is None and found.kv.depth > found.host.depth
+
+
 cdef int cut_ends(Core core, Found* found) except -1:
     cdef Store store = core.store
-    cdef NodeId device = store.cut(found.device), host = device
+    cdef NodeId device = store.cut(found.device), host = device, kv
     if found.host.depth > found.device.depth:
         host = store.cut(found.host)
         core.frame(host)
+    if lacks_window(core, found):
+        kv = store.cut(found.kv)
+        core.frame(kv)
+        found.kv = store.end_of(kv)
     core.frame(device)
     found.device, found.host = store.end_of(device), store.end_of(host)
     return 0
+
+
+cdef void note_missed_window(Core core, const Found* found) noexcept:
+    """The request recomputes that window. As interior pages it would be gone again before the next one asks."""
+    if lacks_window(core, found):
+        core.window.anchor(found.kv.node, True)
 
 
 cdef void refresh(Core core, const Found* found, object namespace, const uint32_t* words, Py_ssize_t pages,
@@ -57,6 +71,6 @@ cdef void refresh(Core core, const Found* found, object namespace, const uint32_
 cdef inline void use_end(Core core, NodeId end) noexcept:
     """Only the window and the state at the end are of use to this request, so those before it keep their age."""
     if core.window is not None:
-        core.window.anchor(end)
+        core.window.anchor(end, True)
     if core.states is not None:
         core.states.offer(end, NO_STATE)

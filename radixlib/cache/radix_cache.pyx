@@ -9,7 +9,7 @@ from radixlib._core.tree cimport ROOT, NodeId, Position
 from radixlib.cache.core cimport Amounts, Core
 from radixlib.cache.insertion cimport Differences, Insertion, apply, compare, locate
 from radixlib.cache.locks cimport lock, unlock
-from radixlib.cache.lookup cimport Found, cut_ends, find, refresh, usable_on_device
+from radixlib.cache.lookup cimport Found, cut_ends, find, note_missed_window, refresh, usable_on_device
 from radixlib.cache.node cimport Node, handle_on, resolve
 from radixlib.cache.recurrent cimport NO_STATE
 from radixlib.cache.results cimport EvictResult, InsertResult, MatchResult, collect_freed
@@ -173,6 +173,7 @@ cdef MatchResult match(Core core, object namespace, bint counted):
     if found.device.node == ROOT:
         result.node.namespace = namespace
     result.host_node = handle_on(store, found.host.node) if result.host_length else result.node
+    note_missed_window(core, &found)
     refresh(core, &found, namespace, core.tokens.data, pages, counted)
     if counted:
         core.count_request(core.tokens.length, result.length)

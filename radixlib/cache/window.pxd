@@ -13,6 +13,7 @@ cdef struct WindowPart:
     int32_t locks    # locks whose last window covers this node
     int32_t anchors  # anchors whose last window covers this node
     bint is_anchor   # a request ended or matched here, so its last window is worth more than other pages
+    bint is_matched  # an anchor at which a match has ended, and not just an insert
     # The depths of the eviction candidates below that depend on this node's window KV lie between these, or both are 0.
     int32_t nearest_dependant
     int32_t furthest_dependant
@@ -32,7 +33,7 @@ cdef class Window(Layer):
     cdef int frame(self, NodeId end) except -1
     # These two need a framed end.
     cdef void change_locks(self, NodeId end, int change) noexcept
-    cdef void anchor(self, NodeId end) noexcept
+    cdef void anchor(self, NodeId end, bint by_match) noexcept
     cdef void drop_anchor(self, NodeId end) noexcept
     # The evictable pages that a lock on `end` would cover.
     cdef Py_ssize_t unlocked_before(self, Position end) noexcept

@@ -37,15 +37,16 @@ cdef class Window(Layer):
                 rank(self, end)
             end = self.tree.at(end).parent
 
-    cdef void anchor(self, NodeId end) noexcept:
+    cdef void anchor(self, NodeId end, bint by_match) noexcept:
         if end != ROOT:
             stamp(self, end, self.start_before(self.tree.at(end).depth), not self.part(end).is_anchor)
             self.part(end).is_anchor = True
+            self.part(end).is_matched |= by_match
 
     cdef void drop_anchor(self, NodeId end) noexcept:
         cdef Py_ssize_t start = self.start_before(self.tree.at(end).depth)
         if self.part(end).is_anchor:
-            self.part(end).is_anchor = False
+            self.part(end).is_anchor = self.part(end).is_matched = False
             while self.tree.at(end).depth > start:
                 self.part(end).anchors -= 1
                 rank(self, end)
@@ -114,7 +115,7 @@ cdef class Window(Layer):
             note_dependant(self, node)
 
     cdef void split(self, NodeId upper, NodeId lower) noexcept:
-        self.part(upper).is_anchor = False
+        self.part(upper).is_anchor = self.part(upper).is_matched = False
         self.part(lower).last_use += self.tree.at(upper).length
 
     cdef bint can_merge(self, NodeId upper, NodeId lower) noexcept:

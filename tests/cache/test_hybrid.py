@@ -15,6 +15,44 @@ def test_window_eviction_takes_interior_pages_before_any_tail():
     assert [cache.peek(branch) for branch in branches] == [1000, 1000]
 
 
+def prefill(manager, tokens, chunk):
+    with manager.acquire(tokens, allocate=chunk) as lease:
+        while lease.committed < lease.length:
+            lease.commit(lease.room)
+            lease.reserve(min(chunk, lease.length - lease.room))
+    return lease.cached_len
+
+
+@pytest.mark.parametrize("chunk", [4, 16, 28])
+@pytest.mark.parametrize("page_size", [1, 4])
+def test_a_prompt_that_is_recomputed_in_chunks_costs_no_other_its_last_window(page_size, chunk):
+    manager = CacheManager(4096, page_size, window=16, window_capacity=96)
+    busy, idle = range(1000), range(1000, 1100)
+    for prompt in busy, idle, busy[:900]:
+        assert prefill(manager, prompt, chunk) == 0
+    assert [manager.cache.peek(prompt) for prompt in (busy, idle, busy[:900])] == [1000, 100, 900]
+    assert manager.cache.node_count < 16
+    manager.check()
+
+
+@pytest.mark.parametrize("chunk", [4, 16, 28])
+@pytest.mark.parametrize("page_size", [1, 4])
+def test_a_window_that_a_lease_missed_is_kept_for_the_next(page_size, chunk):
+    manager = CacheManager(4096, page_size, window=16, window_capacity=96)
+    prompts = [[*range(200), *[question] * 300] for question in range(4)]
+    assert [prefill(manager, prompt, chunk) for prompt in prompts] == [0, 0, 200, 200]
+    manager.check()
+
+
+def test_a_window_that_a_match_missed_is_kept_for_the_next():
+    cache, first, second = RadixCache(window=4), range(20), [*range(10), *range(50, 60)]
+    cache.insert(first, range(20), window_slots=range(4))
+    assert cache.match_prefix(second).length == 0
+    cache.insert(second, range(20, 40), window_slots=range(20, 40))
+    cache.evict(window_tokens=cache.window_size - 12)
+    assert [cache.peek(prompt) for prompt in (first, second, range(10))] == [20, 20, 10]
+
+
 def test_a_page_larger_than_the_window_keeps_the_last_page_live():
     manager = CacheManager(64, page_size=8, window=4, window_capacity=16)
     with manager.acquire(range(16), allocate=8) as lease:

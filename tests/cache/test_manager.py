@@ -131,6 +131,13 @@ def test_nor_do_slow_transfers_a_full_host_or_requests_that_decode_alike(kind, h
     assert decode(manager, [manager.acquire([0]) for _ in range(twins)], transfers_take) <= 12 + transfers_take
 
 
+@pytest.mark.parametrize("kind", SHARING_KINDS, ids=str)
+def test_nor_does_a_request_that_decodes_an_answer_that_is_cached(kind):
+    manager = kind.manager(1000, host_size=1000)
+    decode(manager, [manager.acquire([0])], 0)
+    assert decode(manager, [manager.acquire([0])], 0) <= 12
+
+
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 def test_a_session_keeps_its_partial_page_through_any_pressure(kind):
     manager = kind.manager(32, page_size=4)
