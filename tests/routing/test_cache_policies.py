@@ -133,6 +133,17 @@ class TestLoadBalancedCacheAware:
         assert self.holder_wins(router)
         assert not self.holder_wins(router, a=1)
 
+    @pytest.mark.parametrize("holders", ["", "ab"])
+    @pytest.mark.parametrize("length", [1, 100, 50_000])
+    def test_among_equals_the_one_that_decodes_least_wins(self, length, holders):
+        router = fleet("load_balanced_cache_aware", "ab")
+        for url in holders:
+            warm(router, url, tokens(1, length))
+        held = burden(router, a=200, b=1)
+        for route in held:
+            route.first_token()
+        assert {pick(router, tokens(1 if holders else name, length)) for name in range(5)} == {"b"}
+
     def test_a_busy_holder_keeps_its_hit_up_to_the_threshold(self):
         router = fleet("load_balanced_cache_aware", "ab")
         assert self.holder_wins(router, a=200, b=100)

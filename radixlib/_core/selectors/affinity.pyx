@@ -7,7 +7,7 @@ from libc.stdint cimport INT64_MAX, int64_t
 from radixlib._core.placements cimport Placements
 from radixlib._core.pool cimport Pool, Request, Selector
 from radixlib._core.tree cimport NO_NODE, ROOT, NodeId
-from radixlib._core.worker cimport DECODE, PREFILL, Charge, Worker
+from radixlib._core.worker cimport DECODE, PREFILL, REGULAR, Charge, Worker
 
 
 # A prefix with this many different continuations is no one conversation's own.
@@ -137,7 +137,9 @@ cdef class LoadBalancedCacheAware(Selector):
         cdef double ratio = hit_ratio(pool, request, worker, self.cache_threshold, 0)
         if is_busy and pending(worker) > self.most_pending:
             ratio = 0
-        return ranked(request, is_busy, ratio, pending(worker) / 1024.0)
+        # LightLLM's workers only prefill. Where they decode too, that breaks ties: it counts for less than a token.
+        cdef double decodes = worker.open_routes - worker.prefills if worker.kind == REGULAR else 0
+        return ranked(request, is_busy, ratio, (pending(worker) + decodes / (decodes + 64)) / 1024)
 
     cdef void prefilled(self, Pool pool, Worker worker, const Charge* charge, int64_t cached) noexcept:
         if cached < 0 or not charge.tokens:

@@ -18,7 +18,7 @@ class LoadBalancedCacheAware(IndexedPolicy):
 
     A busy worker loses its match if, with this prompt, it would have over `balance_rel_threshold` times the tokens of
     the lightest. After each window of hit counts from `first_token`, that threshold takes one step: up if the mean hit
-    rate rose, down if it fell.
+    rate rose, down if it fell. Between workers that this leaves equal, the one that decodes fewer requests wins.
     """
 
     cache_threshold: float = 0.5
