@@ -117,6 +117,26 @@ class TestBucket:
             assert totals == pytest.approx(dict.fromkeys(urls, sum(self.LENGTHS) / len(urls)), rel=0.05)
             router.remove_worker(urls[1])
 
+    @pytest.mark.parametrize("length", [0, 1, 300, 5000])
+    @pytest.mark.parametrize("urls", ["ab", "abcde"])
+    def test_prompts_of_one_length_are_shared_by_all(self, urls, length):
+        clock = Clock()
+        router = fleet({"name": "bucket", "balance_abs_threshold": 10**9}, urls, clock=clock)
+        pick(router, range(length))
+        clock.now = 5
+        assert Counter(pick(router, range(length)) for _ in urls * 10) == dict.fromkeys(urls, 10)
+
+    @pytest.mark.parametrize("lengths", [[100] * 50 + [101], [100] * 30 + [1000], [1] + [100] * 9, [100] * 10 + [1000]])
+    def test_a_common_length_is_split_only_where_the_loads_need_it(self, lengths):
+        clock = Clock()
+        router = fleet({"name": "bucket", "balance_abs_threshold": 10**9}, "ab", clock=clock)
+        for clock.now in 0, 5:
+            taken = {"a": [], "b": []}
+            for length in lengths * 10:
+                taken[pick(router, range(length))].append(length)
+        assert sum(taken["a"]) == pytest.approx(sum(taken["b"]), rel=0.1)
+        assert (100 in taken["b"]) == (2 * max(lengths) < sum(lengths))
+
     def test_an_ineligible_owner_passes_to_a_neighbour(self):
         assert pick(fleet("bucket", "abcd"), range(10**4), exclude=["d"]) == "c"
 
@@ -194,6 +214,26 @@ class TestManual:
         assert self.homes(router, "312") == "aab"
         clock.now = 19
         assert self.homes(router, "1") == "b"
+
+    def test_a_fallback_keeps_up_while_every_request_has_a_key(self):
+        clock = Clock()
+        router = fleet({"name": "manual", "fallback": "bucket"}, clock=clock)
+        before = sys.getallocatedblocks()
+        for clock.now in range(5000):
+            pick(router, routing_key="k")
+        assert sys.getallocatedblocks() - before < 1000
+
+    @pytest.mark.parametrize("mode", ["random", "min_load", "min_group"])
+    @pytest.mark.parametrize("fallback", POLICIES)
+    def test_explaining_does_not_steer_the_fallback(self, fallback, mode):
+        def picks(explain):
+            router = fleet({"name": "manual", "assignment_mode": mode, "fallback": fallback}, "abcde")
+            for number in range(200):
+                if explain:
+                    router.explain("why")
+                yield pick(router, tokens(number, 70), routing_key=str(number % 11) if number % 3 else None)
+
+        assert list(picks(explain=True)) == list(picks(explain=False))
 
     def test_requests_without_a_key_follow_the_fallback(self):
         router = fleet({"name": "manual", "fallback": "least_delay"}, "abcdefgh")

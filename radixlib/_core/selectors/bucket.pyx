@@ -1,6 +1,6 @@
 """The selector of `bucket`: each worker takes one range of prompt lengths."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import deque
 
 cimport cython
@@ -14,6 +14,8 @@ from radixlib._core.worker cimport Worker
 # Until there is traffic to go by, the ranges are equal slices of this many tokens, and the last is unbounded.
 cdef int64_t FIRST_SPAN = 1024
 cdef Py_ssize_t MAX_REMEMBERED = 16384
+# A length also belongs to a later range if it fills this share of it. A sliver is not worth mixing short with long.
+cdef double OVERLAP = 0.25
 
 
 @cython.final
@@ -38,6 +40,7 @@ cdef class Buckets(Selector):
     cdef double interval
     cdef dict buckets     # by worker, in the order of their ranges
     cdef list bounds      # the longest prompt of each range but the last; None after the workers have changed
+    cdef list overlaps    # for each range but the first, the length that reaches `OVERLAP` into it
     cdef list lengths     # the sorted prompt lengths that the ranges were cut from
     cdef object recent    # of `Sent`, oldest first
     cdef double cut_from  # when the first prompt since the last cut came
@@ -68,8 +71,8 @@ cdef class Buckets(Selector):
             tokens = (<Bucket>self.buckets[worker]).tokens
             least, most = min(least, tokens), max(most, tokens)
         self.is_imbalanced = most - least > self.abs_threshold and most > self.rel_threshold * least
-        self.first_place = bisect_left(self.bounds, request.num_tokens)
-        self.last_place = max(self.first_place, bisect_left(self.bounds, request.num_tokens + 1) - 1)
+        self.first_place = bisect_left(self.bounds, length_of(request))
+        self.last_place = max(self.first_place, bisect_right(self.overlaps, length_of(request)))
         return 0
 
     cdef double score(self, Pool pool, Request request, Worker worker) noexcept:
@@ -80,7 +83,7 @@ cdef class Buckets(Selector):
 
     cdef int routed(self, Pool pool, Request request, Worker worker) except -1:
         cdef Sent sent = Sent.__new__(Sent)
-        sent.bucket, sent.tokens, sent.time = self.buckets[worker], request.num_tokens, pool.gate.now
+        sent.bucket, sent.tokens, sent.time = self.buckets[worker], length_of(request), pool.gate.now
         self.recent.append(sent)
         sent.bucket.tokens += sent.tokens
         self.cut_from = min(self.cut_from, sent.time)
@@ -97,19 +100,25 @@ cdef class Buckets(Selector):
         if self.bounds is None:
             for place, bucket in enumerate(self.buckets.values()):
                 (<Bucket>bucket).place = place
-            self.bounds = cut(self.lengths, len(self.buckets))
+            self.overlaps = cut(self.lengths, len(self.buckets), OVERLAP)
+            self.bounds = cut(self.lengths, len(self.buckets), 0)
         return 0
 
 
-cdef list cut(list lengths, Py_ssize_t count):
-    """The bounds of `count` ranges that share the tokens of `lengths` about equally."""
+cdef inline int64_t length_of(Request request) noexcept:
+    """An empty prompt is work too."""
+    return max(1, request.num_tokens)
+
+
+cdef list cut(list lengths, Py_ssize_t count, double shift):
+    """The bounds of `count` ranges that share the tokens of `lengths` about equally, moved up by `shift` of a range."""
     cdef double total = sum(lengths), below = 0
     cdef list bounds = []
     cdef int64_t length
     if not total:
-        return [FIRST_SPAN * place // count for place in range(1, count)]
+        return [int(FIRST_SPAN * (place + shift) / count) for place in range(1, count)]
     for length in lengths:
         below += length
-        while len(bounds) < count - 1 and below * count >= total * (len(bounds) + 1):
+        while len(bounds) < count - 1 and below * count >= total * (len(bounds) + 1 + shift):
             bounds.append(length)
     return bounds

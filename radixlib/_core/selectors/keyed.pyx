@@ -162,7 +162,7 @@ cdef class Manual(Selector):
 
     cdef int prepare(self, Pool pool, Request request) except -1:
         self.look_up(pool, request)
-        return self.fallback.prepare(pool, request) if self.key is None else 0
+        return self.fallback.prepare(pool, request)
 
     cdef double score(self, Pool pool, Request request, Worker worker) noexcept:
         if self.key is None:
@@ -177,11 +177,13 @@ cdef class Manual(Selector):
         self.look_up(pool, request)
         if self.key is None:
             return self.fallback.choose(pool, request)
+        if self.preferred is None and self.mode != "random":
+            return Selector.choose(self, pool, request)
+        # The fallback's `routed` would otherwise act on what it worked out for an earlier request.
+        self.fallback.prepare(pool, request)
         if self.preferred is not None:
             return self.preferred
-        if self.mode == "random":
-            return <Worker>pool.candidates()[pool.gate.random_below(pool.candidate_count)]
-        return Selector.choose(self, pool, request)
+        return <Worker>pool.candidates()[pool.gate.random_below(pool.candidate_count)]
 
     cdef int routed(self, Pool pool, Request request, Worker worker) except -1:
         cdef Assignment assignment
