@@ -45,6 +45,15 @@ def test_match(benchmark, workers, block_size):
     assert (len(lengths), lengths[0], lengths[1]) == (workers, PROMPT, SYSTEM_PROMPT)
 
 
+@pytest.mark.parametrize("prompts", [100, 100_000])
+def test_match_among_prompts_that_part_within_a_block(benchmark, prompts):
+    index = EventIndex()
+    for number in range(prompts):
+        index.apply(number % 8, [BlockStored([number], None, [1, 2, 3] + [number] * (BLOCK_SIZE - 3), BLOCK_SIZE)])
+    benchmark.group = "match one block whose first tokens every prompt shares"
+    assert benchmark(index.match, [1, 2, 3] + [0] * (BLOCK_SIZE - 3)) == {0: BLOCK_SIZE}
+
+
 def test_soak_with_orphans_and_new_namespaces(benchmark):
     index, rounds, tokens = EventIndex(), itertools.count(100), np.arange(8 * BLOCK_SIZE)
 

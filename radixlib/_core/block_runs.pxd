@@ -29,7 +29,8 @@ cdef struct Run:
     NodeId tip          # the node that has its last token; in a free record, the next free one
 
 
-# The tokens of every run in one tree. Each node lists the runs that overlap it, in the order of their starts.
+# The tokens of every run in one tree. A node lists the runs that overlap it, in the order of their starts, but none
+# whose first block ends below it: prompts that part within a block would all be listed on the tokens that they share.
 @cython.final
 cdef class Runs:
     cdef Tree tree

@@ -6,7 +6,7 @@ from libc.string cimport memmove
 
 from radixlib._core.kernels cimport mismatch
 from radixlib._core.memory cimport deallocate, reallocate
-from radixlib._core.spans cimport span_append, span_drop_back, span_free, span_reserve
+from radixlib._core.spans cimport span_drop_back, span_free, span_reserve
 from radixlib._core.tree cimport NO_NODE, ROOT, Position, TreeNode
 
 from radixlib.errors import RadixError
@@ -49,11 +49,12 @@ cdef class Runs:
 
         cdef Run* record = &self.records[run]
         cdef NodeId tip = ROOT
+        cdef Py_ssize_t unlisted_from = listed_from(self, run) if is_new else depth
         try:
             span_reserve(&record.blocks, BLOCK_WORDS * count)
             tip = lay_tokens(self, node, depth, namespace, tokens, count * block_size)
             node = tip
-            while is_unlisted(self, node, depth, is_new):
+            while is_unlisted(self, node, unlisted_from, is_new):
                 span_reserve(self.listed_at(node), 1)
                 node = self.tree.at(node).parent
         except BaseException:
@@ -63,8 +64,8 @@ cdef class Runs:
             raise
 
         node = record.tip = tip
-        while is_unlisted(self, node, depth, is_new):
-            enlist(self, node, run)
+        while is_unlisted(self, node, unlisted_from, is_new):
+            enlist(self, self.listed_at(node), run)
             node = self.tree.at(node).parent
         cdef Block* blocks = blocks_of(record) + block_count(record)
         for i in range(count):
@@ -75,7 +76,7 @@ cdef class Runs:
     cdef void shorten(self, RunId run, Py_ssize_t kept) noexcept:
         cdef Run* record = &self.records[run]
         cdef NodeId old_tip = record.tip, node = old_tip
-        cdef Py_ssize_t end = depth_after(record, kept)
+        cdef Py_ssize_t end = depth_after(record, kept) if kept else listed_from(self, run)
         while is_unlisted(self, node, end, kept == 0):
             unlist(self, node, run)
             node = self.tree.at(node).parent
@@ -96,7 +97,7 @@ cdef class Runs:
                 node = self.records[run].tip
                 if not start_of(self, node) < end_of(self, run) <= self.tree.at(node).depth:
                     raise RadixError(f"run {run} does not end in its tip")
-                while self.tree.at(node).depth > self.records[run].start:
+                while self.tree.at(node).depth > listed_from(self, run):
                     expected.setdefault(node, []).append(run)
                     node = self.tree.at(node).parent
         node = self.tree.next_below(ROOT, ROOT, True)
@@ -104,7 +105,7 @@ cdef class Runs:
             listed = [self.listed_at(node).data[i] for i in range(self.listed_at(node).length)]
             starts = [self.records[run].start for run in listed]
             if sorted(listed) != expected.get(node, []) or starts != sorted(starts):
-                raise RadixError(f"node {node} does not list the runs that overlap it, in order")
+                raise RadixError(f"node {node} does not list its runs, in order")
             if self.tree.at(node).first_child == NO_NODE and unneeded_tail(self, node):
                 raise RadixError(f"leaf {node} has tokens that no run needs")
             node = self.tree.next_below(ROOT, node, True)
@@ -113,6 +114,11 @@ cdef class Runs:
 
 cdef inline Py_ssize_t start_of(Runs runs, NodeId node) noexcept:
     return runs.tree.at(node).depth - runs.tree.at(node).length
+
+
+cdef inline Py_ssize_t listed_from(Runs runs, RunId run) noexcept:
+    """The depth before the last token of the run's first block."""
+    return depth_after(&runs.records[run], 1) - 1
 
 
 cdef inline Py_ssize_t end_of(Runs runs, RunId run) noexcept:
@@ -143,12 +149,11 @@ cdef void free_record(Runs runs, RunId run) noexcept:
 
 
 cdef inline bint is_unlisted(Runs runs, NodeId node, Py_ssize_t end, bint is_empty) noexcept:
-    """Whether a node on a run's way past `end` is one that the run does not overlap while it stops at `end`."""
+    """Whether a node on a run's way past `end` is one that does not list the run while it stops at `end`."""
     return runs.tree.at(node).depth > end if is_empty else start_of(runs, node) >= end
 
 
-cdef void enlist(Runs runs, NodeId node, RunId run) noexcept:
-    cdef Span* listed = runs.listed_at(node)
+cdef void enlist(Runs runs, Span* listed, RunId run) noexcept:
     cdef size_t place = listed.length
     while place and runs.records[listed.data[place - 1]].start > runs.records[run].start:
         listed.data[place] = listed.data[place - 1]
@@ -199,9 +204,14 @@ cdef NodeId split(Runs runs, NodeId node, Py_ssize_t head) except -1:
     cdef Span above = Span(NULL, 0, 0)
     cdef size_t count = 0, i
     cdef NodeId upper
-    while count < listed.length and runs.records[listed.data[count]].start < border:
-        count += 1
-    span_append(&above, listed.data, count)
+    for i in range(listed.length):
+        count += listed_from(runs, listed.data[i]) < border
+    if count:
+        span_reserve(&above, count)
+    for i in range(listed.length):
+        if listed_from(runs, listed.data[i]) < border:
+            above.data[above.length] = listed.data[i]
+            above.length += 1
     try:
         upper = runs.tree.split(node, head)
     except BaseException:
@@ -253,16 +263,17 @@ cdef int join(Runs runs, NodeId parent, NodeId child) except -1:
     cdef Py_ssize_t border = runs.tree.at(parent).depth
     cdef Span* above = runs.listed_at(parent)
     cdef Span* below = runs.listed_at(child)
-    cdef size_t first_new = below.length, i
-    while first_new and runs.records[below.data[first_new - 1]].start >= border:
-        first_new -= 1
-    span_reserve(above, below.length - first_new)
+    cdef size_t count = 0, i
+    for i in range(below.length):
+        count += listed_from(runs, below.data[i]) >= border
+    span_reserve(above, count)
     runs.tree.absorb_parent(child)
     for i in range(above.length):
         if runs.records[above.data[i]].tip == parent:
             runs.records[above.data[i]].tip = child
-    if first_new < below.length:
-        span_append(above, below.data + first_new, below.length - first_new)
+    for i in range(below.length):
+        if listed_from(runs, below.data[i]) >= border:
+            enlist(runs, above, below.data[i])
     span_free(below)
     below[0] = above[0]
     above[0] = Span(NULL, 0, 0)

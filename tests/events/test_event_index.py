@@ -170,6 +170,22 @@ def test_agrees_with_a_brute_force_model(seed):
     assert {"workers": 0, "blocks": 0, "nodes": 0, "orphans": 0, "refused": 0}.items() <= index.stats().items()
 
 
+@pytest.mark.parametrize("shared", [3, 4, 6, 7])
+def test_prompts_that_part_within_a_block_match_their_own_blocks_only(shared):
+    """`check` also holds that the tokens they share list none of them, or a match would visit every one."""
+    prompts = [PROMPT[:shared] + [100 + number] * (12 - shared) for number in range(50)]
+    index, whole = EventIndex(), shared // 4 * 4
+    for number, prompt in enumerate(prompts):
+        index.apply("a", [BlockStored([hash(tuple(prompt[:end])) for end in (4, 8, 12)], None, prompt, 4)])
+        index.check()
+        assert index.match(prompt) == {"a": 12}
+        assert index.match(PROMPT[:shared] + [101 + number] * 12).get("a", 0) == whole
+    for prompt in prompts:
+        index.apply("a", [BlockRemoved([hash(tuple(prompt[:end])) for end in range(12, whole, -4)])])
+        index.check()
+        assert index.match(prompt).get("a", 0) == whole
+
+
 def test_nodes_are_joined_again_when_a_branch_goes():
     index = index_of(BlockStored(range(100), None, range(100), 1))
     for depth in range(99):
