@@ -12,8 +12,10 @@ cdef enum:
 cdef struct Holder:
     BlockTable table
     int64_t gpu_tokens
-    int32_t group        # the one KV cache group that is followed, plus one; 0 until an event names one
-    bint full_attention  # of that group
+    int64_t recent_tokens   # that it stored on the GPU; halved now and then, with the next
+    int64_t recent_orphans  # those of them that had no known parent
+    int32_t group           # the one KV cache group that is followed, plus one; 0 until an event names one
+    bint full_attention     # of that group
 
 
 # Counts of blocks since the start.
@@ -34,6 +36,7 @@ cdef class HeldBlocks:
     cdef Holder* holders
     cdef Py_ssize_t capacity  # workers from here on hold nothing, and have no place in `lengths`
     cdef bint count_copies
+    cdef bint has_namespaces  # whether any event has named one
     cdef EventCounts counts
 
     # The last match, valid until the next call.
@@ -52,6 +55,10 @@ cdef class HeldBlocks:
 
     cdef inline int32_t length_of(self, int32_t worker) noexcept:
         return self.lengths[worker] if worker < self.capacity else 0
+
+    cdef inline bint misses_blocks_of(self, int32_t worker) noexcept:
+        """Whether a fair part of what the worker stores is out of sight, as below a prefix from before we listened."""
+        return 32 * self.holders[worker].recent_orphans > self.holders[worker].recent_tokens
 
     cdef inline int64_t gpu_tokens_of(self, int32_t worker) noexcept:
         return self.holders[worker].gpu_tokens if worker < self.capacity else 0

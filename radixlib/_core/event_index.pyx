@@ -24,8 +24,9 @@ from radixlib.errors import RadixError
 
 
 cdef enum:
-    LOOKAHEAD = 12  # blocks whose buckets are on their way from memory
-    PENDING = -1    # the run of a block that has its bucket and is not yet in the tree
+    LOOKAHEAD = 12           # blocks whose buckets are on their way from memory
+    PENDING = -1             # the run of a block that has its bucket and is not yet in the tree
+    RECENT_TOKENS = 1048576  # about one GPU's cache
 
 
 @cython.final
@@ -192,6 +193,9 @@ cdef int store(HeldBlocks index, int32_t worker, BlockStored event) except -1:
         index.counts.other_groups += event.count
         return 0
     table_reserve(table, event.count)
+    if event.namespace is not None and tree_namespace(event.namespace) is not None:
+        index.has_namespaces = True
+    cdef int64_t orphans_before = index.counts.orphans
     for i in range(min(event.count, <Py_ssize_t>LOOKAHEAD)):
         table_prefetch(table, hashes[i])
     if event.has_parent:
@@ -220,7 +224,17 @@ cdef int store(HeldBlocks index, int32_t worker, BlockStored event) except -1:
         else:
             index.counts.orphans += 1
             i += 1
+    if event.tier_index == GPU:
+        note_stored(&index.holders[worker], event, index.counts.orphans - orphans_before)
     return 0
+
+
+cdef inline void note_stored(Holder* holder, BlockStored event, int64_t orphans) noexcept:
+    holder.recent_tokens += event.count * event.block_size
+    holder.recent_orphans += orphans * event.block_size
+    while holder.recent_tokens > RECENT_TOKENS:
+        holder.recent_tokens >>= 1
+        holder.recent_orphans >>= 1
 
 
 cdef inline Py_ssize_t depth_after_place(HeldBlocks index, BlockPlace place) noexcept:

@@ -20,6 +20,7 @@ cdef class Placements:
     cdef double fork_memory   # in stamps: how long until a fork counts for 1/e
     cdef object space         # of the prompt last located
     cdef Position reached     # by that prompt
+    cdef bint trusts_all      # for that prompt: no KV event speaks of such prompts, so none overrules a holding
     cdef NodeId stopped_at    # the node at whose end the last insert stopped with no symbol to add, or else ROOT
 
     # `capacity` is in tokens, and 0 for none.
@@ -47,4 +48,4 @@ cdef class Placements:
         return self.symbols.length_at(min(depth, self.reached.depth), self.symbols.is_text)
 
     cdef inline bint trusts(self, const Holding* holding) noexcept:
-        return holding.stamp >= self.holdings.holders[holding.holder].trusted_from or self.symbols.is_text
+        return holding.stamp >= self.holdings.holders[holding.holder].trusted_from or self.trusts_all

@@ -42,6 +42,7 @@ cdef class Placements:
 
     cdef int locate(self, Prompt prompt, object model, object namespace) except -1:
         self.symbols.encode(prompt)
+        self.trusts_all = self.symbols.is_text
         if model is None and namespace is None:
             self.space = PLAIN_TEXT if self.symbols.is_text else None
         else:

@@ -149,6 +149,8 @@ cdef class Pool:
                 self.index.holdings.holders[worker.slot].trusted_from = (
                     worker.first_prefill.stamp if worker.first_prefill != NULL else self.stamp + 1
                 )
+        if self.announced.misses_blocks_of(worker.slot):  # its word alone would leave its conversations with no home
+            self.index.holdings.holders[worker.slot].trusted_from = 0
         return 0
 
     cdef void update(self, Worker worker) noexcept:
@@ -189,6 +191,8 @@ cdef class Pool:
             return 0
         cdef Prompt prompt = request.prompt
         self.index.locate(prompt, request.model if self.model is None else None, request.namespace)
+        if request.namespace is not None and self.announced is not None and not self.announced.has_namespaces:
+            self.index.trusts_all = True  # the engines are not told of namespaces, or are too old to announce them
         self.has_announced = (
             self.announced is not None
             and prompt.text is None

@@ -45,6 +45,42 @@ def test_a_route_counts_until_the_engine_has_had_its_say(router):
     assert matches(router, PROMPT) == {}
 
 
+@pytest.mark.parametrize("block_size", [1, 16, 64])
+def test_the_routers_memory_counts_while_a_worker_stores_below_a_prefix_that_was_never_announced(router, block_size):
+    warm(router, "a", PROMPT)
+    warm(router, "b@0", PROMPT)
+    router.apply_events("b@0", [BlockRemoved([9])])
+    router.apply_events("a", [BlockRemoved([9]), BlockStored(range(192 // block_size), 999, PROMPT[64:], block_size)])
+    assert matches(router, PROMPT) == {"a": 256}
+    router.apply_events("a", [BlockRemoved([777])])
+    assert (matches(router, PROMPT), pick(router, PROMPT)) == ({"a": 256}, "a")
+
+
+def test_events_overrule_the_routers_memory_again_once_orphans_are_rare(router):
+    warm(router, "a", PROMPT)
+    router.apply_events("a", [BlockStored([2], 1, range(2**16), 2**16)] * 1000)
+    seen = []
+    for _ in range(64):
+        router.apply_events("a", [BlockStored([3], None, range(2**16), 2**16), BlockRemoved([3])])
+        seen.append(bool(matches(router, PROMPT)))
+    assert seen[0] and not seen[-1]
+
+
+def test_orphans_in_a_lower_tier_say_nothing_of_the_gpu(router):
+    warm(router, "a", PROMPT)
+    router.apply_events("a", [stored(), BlockRemoved([2]), BlockStored([8], 7, OTHER, 64, tier="cpu")])
+    assert matches(router, PROMPT) == {"a": 64}
+
+
+@pytest.mark.parametrize("namespace", ["tenant", (None, "salt"), ("adapter", None)])
+def test_a_namespace_keeps_to_the_routers_memory_until_the_engines_announce_one(router, namespace):
+    warm(router, "a", PROMPT, namespace=namespace)
+    router.apply_events("a", [stored(), BlockRemoved([4])])
+    assert (matches(router, PROMPT, namespace=namespace), matches(router, PROMPT)) == ({"a": 256}, {"a": 192})
+    router.apply_events("a", [BlockStored([11, 12], None, PROMPT[:128], 64, namespace=namespace)])
+    assert matches(router, PROMPT, namespace=namespace) == {"a": 128}
+
+
 def test_text_keeps_to_the_approximate_index(router):
     warm(router, "a", "word" * 256)
     router.apply_events("a", [stored(), BlockRemoved([1])])
