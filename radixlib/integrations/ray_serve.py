@@ -1,6 +1,5 @@
 """Any routing policy as a Ray Serve request router. Needs the `ray` extra."""
 
-import asyncio
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
@@ -22,8 +21,8 @@ __all__ = ["RadixRequestRouter"]
 class _Attempts:
     """A request that no replica has accepted yet."""
 
+    request: "weakref.ref[PendingRequest]"
     prompt: str | list[int]
-    future: "asyncio.Future[Any] | None" = None
     route: Route | None = None
     refused: set[str] = field(default_factory=set)
 
@@ -45,7 +44,8 @@ class RadixRequestRouter(RequestRouter):  # type: ignore[misc]
         self.router = Router(policy, seed=seed)
         self._capacity = None if capacity is None else check_int(capacity, "capacity", 1)
         self._replica_of: dict[str, RunningReplica] = {}
-        self._attempts: dict[str, _Attempts] = {}
+        # By the identity of a call's metadata: all the calls that one ingress request makes share its request ids.
+        self._attempts: dict[int, _Attempts] = {}
 
     def prompt_of(self, pending_request: PendingRequest) -> str | list[int]:
         """The prompt in the call's first argument that has one: text, token ids, a request body or its pydantic model.
@@ -56,6 +56,8 @@ class RadixRequestRouter(RequestRouter):  # type: ignore[misc]
             with suppress(TypeError, ValueError):  # to refuse a bad request is the replica's business
                 if hasattr(argument, "model_dump"):
                     argument = argument.model_dump(mode="json", exclude_none=True)
+                elif hasattr(argument, "tolist") and getattr(argument, "ndim", 1) == 1:  # an array or a tensor
+                    argument = argument.tolist()
                 if prompt := prompt_of(argument if isinstance(argument, Mapping) else {"prompt": argument}):
                     return prompt
         return ""
@@ -71,9 +73,7 @@ class RadixRequestRouter(RequestRouter):  # type: ignore[misc]
             route = self._route(pending_request)
         except NoWorkerError:
             return []
-        except (
-            Exception
-        ) as error:  # of a user's policy or `prompt_of`. Serve would log it and leave the caller waiting.
+        except Exception as error:  # of a user's policy or `prompt_of`; Serve would leave the caller waiting
             if not pending_request.future.done():
                 pending_request.future.set_exception(error)
             return [candidate_replicas]
@@ -82,7 +82,7 @@ class RadixRequestRouter(RequestRouter):  # type: ignore[misc]
 
     def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any) -> None:
         """A replica has accepted the request, so its route now lasts as long as its result."""
-        attempts = self._attempts.pop(pending_request.metadata.internal_request_id, None)
+        attempts = self._attempts.pop(id(pending_request.metadata), None)
         if attempts is None or (route := attempts.route) is None:
             return
         if result is None:  # the caller only asked for a choice, and Serve will not hear of the request again
@@ -91,10 +91,14 @@ class RadixRequestRouter(RequestRouter):  # type: ignore[misc]
             result.add_done_callback(lambda _: route.release())
 
     def on_request_completed(self, replica_id: ReplicaID, internal_request_id: str) -> None:
-        """Ends the route of a request that Serve sent without waiting for the replica to accept it."""
-        attempts = self._attempts.get(internal_request_id)
-        if attempts is not None and attempts.route is not None and attempts.route.worker.url == replica_id.unique_id:
-            attempts.route.release()
+        """Ends the route of a request that was sent, and ended or was cancelled before the replica had accepted it."""
+        for key, attempts in self._attempts.copy().items():  # the collector may drop one meanwhile
+            request, route = attempts.request(), attempts.route
+            if request is None or route is None or route.worker.url != replica_id.unique_id:
+                continue
+            if request.metadata.internal_request_id == internal_request_id and request.future.done():
+                self._attempts.pop(key, None)
+                route.release()
 
     def update_replicas(self, replicas: list[RunningReplica]) -> None:
         """Replicas have come or gone."""
@@ -133,17 +137,27 @@ class RadixRequestRouter(RequestRouter):  # type: ignore[misc]
         return route
 
     def _attempts_of(self, request: PendingRequest) -> _Attempts:
-        name = request.metadata.internal_request_id
-        if name not in self._attempts:
-            self._attempts[name] = _Attempts(self.prompt_of(request))
-            # Serve can drop a request without calling any hook. A route that is dropped releases itself.
-            weakref.finalize(request, self._attempts.pop, name, None)
-        attempts = self._attempts[name]
-        if attempts.future is not request.future:  # each retry has a new one
-            attempts.future = request.future
-            request.future.add_done_callback(lambda future: self._forget(name) if future.cancelled() else None)
-        return attempts
+        key = id(request.metadata)
+        if key not in self._attempts:
+            self._attempts[key] = _Attempts(weakref.ref(request), self.prompt_of(request))
+            # Serve can send or drop a request without calling any hook. A route that is dropped releases itself.
+            weakref.finalize(request, self._attempts.pop, key, None)
+        return self._attempts[key]
 
-    def _forget(self, name: str) -> None:
-        if (attempts := self._attempts.pop(name, None)) is not None:
-            attempts.take_back()
+    # The next two replace private methods of Serve's, since no public hook does their jobs.
+
+    async def _choose_replica_for_request(self, pending_request: PendingRequest, **options: Any) -> RunningReplica:
+        """Only here does a cancellation show that comes between the choice of a replica and the sending."""
+        try:
+            return await super()._choose_replica_for_request(pending_request, **options)
+        except BaseException:
+            if (attempts := self._attempts.pop(id(pending_request.metadata), None)) is not None:
+                attempts.take_back()
+            raise
+
+    def _get_pending_request_matching_internal_request_id(self, request_metadata: Any = None) -> PendingRequest | None:
+        """Who gets the replica just chosen. Serve's own lookup finds one call of each id, and the others would hang."""
+        self._pending_requests_by_model_id.clear()  # Serve fills it, and leaves it to its multiplexing router to empty
+        attempts = self._attempts.get(id(request_metadata))
+        request = None if attempts is None else attempts.request()
+        return None if request is None or request.future.done() else request

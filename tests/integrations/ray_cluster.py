@@ -1,14 +1,19 @@
 """A real local Ray Serve deployment. `make test-ray` runs this file, which `make test` does not collect."""
 
+import array
 import asyncio
 import contextlib
+import gc
 import os
 import sys
 import tempfile
 import time
+import weakref
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from tests.integrations.manual import sample_that_needs
@@ -61,7 +66,7 @@ def handle(serve):
     class Model:
         async def __call__(self, body, seconds=0):
             await asyncio.sleep(seconds)
-            if body == "raise":
+            if isinstance(body, str) and body == "raise":
                 raise ValueError("from the model")
             return serve.get_replica_context().replica_id.unique_id
 
@@ -132,6 +137,37 @@ def test_the_prompt_may_be_text_tokens_or_a_model(handle):
         assert {handle.remote(body=later).result() for _ in range(6)} == {home}
 
 
+def test_token_ids_may_be_an_array(handle):
+    ids = range(50_000, 50_900)
+    home = handle.remote(list(ids)).result()
+    assert {handle.remote(later).result() for later in [np.array(ids), array.array("I", ids)] * 3} == {home}
+
+
+def test_the_calls_that_one_ingress_request_makes_are_routed_each_by_its_own_prompt(serve, handle):
+    @serve.deployment(ray_actor_options={"num_cpus": 0})
+    class Ingress:
+        async def __call__(self, bodies, seconds):
+            return await asyncio.gather(*[handle.remote(body, seconds) for body in bodies])
+
+    ingress = serve.run(Ingress.bind(), name="ingress", route_prefix=None)
+    topics = [f"{number} of a fan" for number in range(6)]
+    homes = ingress.remote([chat(topic, 1) for topic in topics], 1).result(timeout_s=PATIENCE)
+    assert sorted(Counter(homes).values()) == [2, 2, 2]
+    assert ingress.remote([chat(topic, 2) for topic in topics[::-1]], 0).result(timeout_s=PATIENCE) == homes[::-1]
+    assert len(ingress.remote([chat("crowd", 1)] * 30, 0.1).result(timeout_s=PATIENCE)) == 30
+    serve.delete("ingress")
+
+
+def test_finished_requests_for_a_multiplexed_model_are_not_kept(handle, monkeypatch):
+    requests = []
+    monkeypatch.setattr(request_router_of(handle), "prompt_of", lambda one: requests.append(weakref.ref(one)) or "")
+    for _ in range(5):
+        handle.options(multiplexed_model_id="adapter").remote("hi").result(timeout_s=PATIENCE)
+    gc.collect()
+    assert len(requests) == 5
+    assert not any(request() for request in requests[:-1])
+
+
 def test_an_error_in_routing_reaches_the_caller(handle, monkeypatch):
     monkeypatch.setattr(request_router_of(handle), "prompt_of", lambda request: 1 / 0)
     with pytest.raises(ZeroDivisionError):
@@ -157,6 +193,23 @@ def test_errors_and_cancellations_release_their_routes(handle):
     until(lambda: load(handle) >= 12)
     for response in responses:
         response.cancel()
+
+
+def test_a_cancellation_just_after_the_choice_takes_the_route_back(handle):
+    from ray.serve.request_router import PendingRequest
+
+    request_router, body = request_router_of(handle), chat("cancelled", 1)
+
+    async def cancel_once_chosen():
+        metadata = SimpleNamespace(request_id="1", internal_request_id="1", multiplexed_model_id="", session_id="")
+        request = PendingRequest([body], {}, metadata)
+        request.future.add_done_callback(lambda _: choosing.cancel())
+        choosing = asyncio.create_task(request_router._choose_replica_for_request(request))
+        await asyncio.wait([choosing])
+        return choosing.cancelled(), request.future.cancelled(), load(handle)
+
+    outcome = asyncio.run_coroutine_threadsafe(cancel_once_chosen(), request_router._event_loop).result(PATIENCE)
+    assert outcome == (True, False, 0)
 
 
 def test_a_lost_replica_is_replaced_and_the_others_keep_their_conversations(handle):
