@@ -6,6 +6,7 @@ Every flag that it does not know goes to `Router.from_args`.
 """
 
 import argparse
+import asyncio
 import json
 from collections.abc import AsyncIterator
 
@@ -50,10 +51,11 @@ class Proxy:
             prompt = prompt_of(body)
         except web.HTTPRequestEntityTooLarge:
             return error_response(413, f"the body is over the limit of {request.client_max_size:,} bytes")
-        except (TypeError, ValueError, RecursionError) as error:
+        except (TypeError, ValueError, RecursionError, web.RequestPayloadError) as error:
             return error_response(400, f"bad request body: {error}")
         # A salt keeps tenants' caches apart on the engine, so it must keep them apart here.
         model, salt = (value if isinstance(value, str) else None for value in map(body.get, ["model", "cache_salt"]))
+        namespace = (None, salt) if salt else None
         headers = [pair for pair in forwardable_headers(request.headers) if pair[0].lower() != "content-encoding"]
         if "X-Request-Id" not in request.headers:
             headers.append(("X-Request-Id", request_id("req-")))
@@ -61,7 +63,7 @@ class Proxy:
         failed: list[str] = []
         while len(failed) < self.attempts:
             try:
-                route = self.router.route(prompt, model=model, namespace=salt and (None, salt), exclude=failed)
+                route = self.router.route(prompt, model=model, namespace=namespace, exclude=failed)
             except NoWorkerError as error:
                 if not failed:
                     return error_response(503, str(error))
@@ -83,7 +85,8 @@ class Proxy:
         """None if the worker failed before its first byte: the client has seen nothing, so another can be tried."""
         url = route.worker.base_url.rstrip("/") + request.rel_url.raw_path_qs
         try:
-            upstream = await self.session.post(url, data=data, headers=headers, allow_redirects=False)
+            async with asyncio.timeout(self.timeout):  # the session's own starts only once the worker has read the body
+                upstream = await self.session.post(url, data=data, headers=headers, allow_redirects=False)
         except WORKER_ERRORS:
             return None
         async with upstream:

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import io
 import json
 import runpy
 import socket
@@ -134,6 +135,23 @@ def test_a_failure_before_the_first_byte_goes_to_another_worker(run, fault):
     run(scenario)
 
 
+@pytest.mark.parametrize("size, expect100", [(10, False), (10, True), (2**24, False)])
+def test_a_frozen_worker_that_never_reads_the_body_times_out(run, size, expect100):
+    async def scenario(fleet):
+        await fleet.start(timeout=0.2)
+        frozen = fleet.enter_context(socket.create_server(("127.0.0.1", 0)))  # the kernel still accepts connections
+        fleet.router.add_worker(f"http://127.0.0.1:{frozen.getsockname()[1]}")
+        url, body = f"{fleet.url}/v1/completions", io.BytesIO(json.dumps({"prompt": "x" * size}).encode())
+        async with (
+            asyncio.timeout(10),
+            aiohttp.ClientSession() as session,
+            session.post(url, data=body, expect100=expect100) as response,
+        ):
+            assert response.status == 502
+
+    run(scenario)
+
+
 @pytest.mark.parametrize("fault", [("stall", 1), ("crash", 1)])
 def test_a_failure_after_the_first_byte_reaches_the_client_and_is_not_retried(run, fault):
     async def scenario(fleet):
@@ -184,6 +202,8 @@ def test_bad_and_oversized_bodies_reach_no_worker(run):
             for body, status in [*cases, (b"[" * 40_000, 400), (json.dumps({"model": "m" * 5000}), 400)]:
                 async with session.post(f"{fleet.url}/v1/chat/completions", data=body) as response:
                     assert (response.status, (await response.json())["error"]["code"]) == (status, status)
+            async with session.post(response.url, data=b"not gzip", headers={"Content-Encoding": "gzip"}) as response:
+                assert response.status == 400
         assert fleet.engines[0].seen == []
 
     run(scenario)
