@@ -15,6 +15,10 @@ END_OF_REPLAY = b"\xff" * 8
 BATCHES_PER_TURN = 256  # of one socket, before the others have theirs
 
 
+class EndpointInUseError(ValueError):
+    """Another socket is bound to it."""
+
+
 @dataclass(frozen=True)
 class Address:
     endpoint: str
@@ -145,5 +149,6 @@ class Feed:
             (socket.bind if bind else socket.connect)(endpoint)
         except zmq.ZMQError as error:
             socket.close()
-            raise ValueError(f"cannot {'bind' if bind else 'connect to'} endpoint {endpoint!r}: {error}") from None
+            kind_of_error = EndpointInUseError if error.errno == zmq.EADDRINUSE else ValueError
+            raise kind_of_error(f"cannot {'bind' if bind else 'connect to'} endpoint {endpoint!r}: {error}") from None
         return socket

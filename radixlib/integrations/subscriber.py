@@ -10,7 +10,7 @@ from typing import Any, Self
 from radixlib._core.arguments import brief, check_flag, check_int, check_number
 from radixlib.errors import RadixError
 from radixlib.integrations._extras import needs_extra
-from radixlib.integrations._feed import Address, Feed
+from radixlib.integrations._feed import Address, EndpointInUseError, Feed
 from radixlib.integrations._sequence import Sequence
 from radixlib.routing.event_index import EventIndex
 from radixlib.routing.router import Router
@@ -21,6 +21,7 @@ with needs_extra("events"):
 __all__ = ["EventSubscriber"]
 
 _MAX_RANKS = 4096
+_BIND_PATIENCE = 1.0  # seconds
 
 
 class EventSubscriber:
@@ -86,24 +87,13 @@ class EventSubscriber:
         if isinstance(self._target, Router):
             for name in addresses:
                 self._target.worker(name)  # raises if it is unknown: what it announced till it was added would be lost
-        sequences = {name: Sequence(name, self._apply, can_replay=replay_endpoint is not None) for name in addresses}
-        with self._lock, ExitStack() as undo:
-            if self._closed:
-                raise RadixError("the subscriber is closed")
-            opened = {}
-            for name, address in addresses.items():
-                # Sockets that stay the same are kept: a bound one could not be opened twice.
-                if name not in self._feeds or self._feeds[name].address != address:
-                    opened[name] = Feed(self._context, address, sequences[name], self._replay_timeout, self._idle_check)
-                    undo.callback(opened[name].close)
-            undo.pop_all()
-            for name, sequence in sequences.items():
-                if name in opened:
-                    self._retire(name)
-                    self._feeds[name] = opened[name]
-                else:
-                    self._feeds[name].follow(sequence)
-            self._wake()
+        # A port that `unsubscribe` gave up is freed a moment later, by our thread and then by ZeroMQ's.
+        deadline = time.monotonic() + _BIND_PATIENCE
+        while time.monotonic() < deadline:
+            with suppress(EndpointInUseError):
+                return self._follow(addresses, can_replay=replay_endpoint is not None)
+            time.sleep(0.01)
+        return self._follow(addresses, can_replay=replay_endpoint is not None)
 
     def unsubscribe(self, url: str) -> None:
         """Stop following `url` and its ranks. No event of theirs is applied after this returns."""
@@ -136,6 +126,26 @@ class EventSubscriber:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _follow(self, addresses: dict[str, Address], *, can_replay: bool) -> None:
+        sequences = {name: Sequence(name, self._apply, can_replay=can_replay) for name in addresses}
+        with self._lock, ExitStack() as undo:
+            if self._closed:
+                raise RadixError("the subscriber is closed")
+            opened = {}
+            for name, address in addresses.items():
+                # Sockets that stay the same are kept: a bound one could not be opened twice.
+                if name not in self._feeds or self._feeds[name].address != address:
+                    opened[name] = Feed(self._context, address, sequences[name], self._replay_timeout, self._idle_check)
+                    undo.callback(opened[name].close)
+            undo.pop_all()
+            for name, sequence in sequences.items():
+                if name in opened:
+                    self._retire(name)
+                    self._feeds[name] = opened[name]
+                else:
+                    self._feeds[name].follow(sequence)
+            self._wake()
 
     def _retire(self, worker: str) -> None:
         """The thread closes the sockets, since it may be polling them."""

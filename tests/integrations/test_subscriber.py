@@ -1,5 +1,6 @@
 import json
 import random
+import socket
 import threading
 from pathlib import Path
 
@@ -183,6 +184,17 @@ def test_an_engine_may_connect_to_us_and_subscribing_again_starts_afresh(context
         engine.publish(root(2))
         engine.serve_until(lambda: index.match([2]))
         assert index.match([1]) == {}
+
+
+def test_a_port_can_be_bound_again_straight_after_unsubscribing(index):
+    with socket.create_server(("127.0.0.1", 0)) as taken, EventSubscriber(index) as subscriber:
+        endpoint = f"tcp://127.0.0.1:{taken.getsockname()[1]}"
+        with pytest.raises(ValueError, match="cannot bind"):
+            subscriber.subscribe("a", endpoint, bind=True)
+        taken.close()
+        for _ in range(20):
+            subscriber.subscribe("a", endpoint, bind=True)
+            subscriber.unsubscribe("a")
 
 
 def test_bad_arguments_and_a_clean_stop(index):
