@@ -210,8 +210,7 @@ cdef NodeId split(Runs runs, NodeId node, Py_ssize_t head) except -1:
         span_reserve(&above, count)
     for i in range(listed.length):
         if listed_from(runs, listed.data[i]) < border:
-            above.data[above.length] = listed.data[i]
-            above.length += 1
+            enlist(runs, &above, listed.data[i])
     try:
         upper = runs.tree.split(node, head)
     except BaseException:

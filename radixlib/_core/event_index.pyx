@@ -193,7 +193,7 @@ cdef int store(HeldBlocks index, int32_t worker, BlockStored event) except -1:
         index.counts.other_groups += event.count
         return 0
     table_reserve(table, event.count)
-    if event.namespace is not None and tree_namespace(event.namespace) is not None:
+    if tree_namespace(event.namespace) is not None:
         index.has_namespaces = True
     cdef int64_t orphans_before = index.counts.orphans
     for i in range(min(event.count, <Py_ssize_t>LOOKAHEAD)):

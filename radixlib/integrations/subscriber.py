@@ -91,9 +91,9 @@ class EventSubscriber:
         deadline = time.monotonic() + _BIND_PATIENCE
         while time.monotonic() < deadline:
             with suppress(EndpointInUseError):
-                return self._follow(addresses, can_replay=replay_endpoint is not None)
+                return self._follow(addresses)
             time.sleep(0.01)
-        return self._follow(addresses, can_replay=replay_endpoint is not None)
+        return self._follow(addresses)
 
     def unsubscribe(self, url: str) -> None:
         """Stop following `url` and its ranks. No event of theirs is applied after this returns."""
@@ -127,8 +127,11 @@ class EventSubscriber:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _follow(self, addresses: dict[str, Address], *, can_replay: bool) -> None:
-        sequences = {name: Sequence(name, self._apply, can_replay=can_replay) for name in addresses}
+    def _follow(self, addresses: dict[str, Address]) -> None:
+        sequences = {
+            name: Sequence(name, self._apply, can_replay=address.replay_endpoint is not None)
+            for name, address in addresses.items()
+        }
         with self._lock, ExitStack() as undo:
             if self._closed:
                 raise RadixError("the subscriber is closed")

@@ -129,7 +129,7 @@ def build_policy(spec: object) -> RoutingPolicy:
     name = spec.get("name") if isinstance(spec, Mapping) else spec
     if isinstance(name, str):
         cls = find_policy(name)
-        if isinstance(spec, Mapping) and cls._peer_options.keys() & spec.keys():
+        if isinstance(spec, Mapping):
             spec = _in_our_terms(cls, spec)
     policy = CATALOG.build(spec)
     if not policy._overrides("select") and not policy._overrides("_selector"):

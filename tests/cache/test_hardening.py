@@ -160,10 +160,10 @@ def test_a_lease_that_is_dropped_in_mid_call_only_warns():
     assert manager.available_size == 7
 
 
-def test_a_lease_that_is_open_when_the_interpreter_exits_only_warns(pytestconfig):
+def test_a_lease_that_is_open_when_the_interpreter_exits_only_warns(child_environment):
     script = "import sys, radixlib; sys.lease = radixlib.CacheManager(4).acquire([1])"
     command = [sys.executable, "-W", "default", "-c", script]
-    errors = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True, check=True).stderr
+    errors = subprocess.run(command, env=child_environment, capture_output=True, text=True, check=True).stderr
     assert "error" not in errors.lower()
 
 
