@@ -42,7 +42,7 @@ lint: build $(VENV)/.extra-dev
 	PATH="$(abspath $(BIN)):$$PATH" cython-lint $(filter %.pyx %.pxd,$(COMPILED))
 	$(BIN)/mypy --strict
 	$(BIN)/python -m mypy.stubtest --mypy-config-file pyproject.toml --allowlist tests/stubtest_allowlist.txt \
-		$(subst /,.,$(basename $(filter %.pyx,$(COMPILED))))
+		$(subst /,.,$(basename $(shell find radixlib -name '*.pyi')))
 
 clean:
 	rm -rf $(VENV) $(VENV)-* build dist *.egg-info

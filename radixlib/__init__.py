@@ -3,21 +3,20 @@
 from radixlib import events as events
 from radixlib import gateway as gateway
 from radixlib import integrations as integrations
-from radixlib._core.prefix_index import PrefixIndex
-from radixlib._core.route import Route
-from radixlib._core.worker import Worker
+from radixlib._types import Namespace, Role, Tokens
+from radixlib.cache._layers.transfers import Transfer
+from radixlib.cache._store.node import Node
+from radixlib.cache._store.results import EvictResult, InsertResult, MatchResult
 from radixlib.cache.eviction import EvictionPolicy, register_eviction_policy
+from radixlib.cache.eviction.policy import EvictionSpec
 from radixlib.cache.host_tier import HostTier
 from radixlib.cache.lease import Lease
 from radixlib.cache.locks import DecLockRefParams, DecLockRefResult, IncLockRefResult
 from radixlib.cache.manager import CacheManager
 from radixlib.cache.media import with_media
-from radixlib.cache.node import Node
 from radixlib.cache.radix_cache import RadixCache
-from radixlib.cache.results import EvictResult, InsertResult, MatchResult
 from radixlib.cache.scheduling import longest_prefix_first
 from radixlib.cache.stats import CacheStats
-from radixlib.cache.transfers import Transfer
 from radixlib.cache.view import CacheView
 from radixlib.errors import (
     CapacityError,
@@ -29,9 +28,12 @@ from radixlib.errors import (
     StaleNodeError,
     TraceError,
 )
+from radixlib.routing._fleet.route import Route
+from radixlib.routing._fleet.worker import Worker
 from radixlib.routing.breaker import CircuitBreaker
 from radixlib.routing.event_index import EventIndex
-from radixlib.routing.policy import RoutingPolicy, RoutingRequest, register_routing_policy
+from radixlib.routing.policy import RoutingPolicy, RoutingPolicySpec, RoutingRequest, register_routing_policy
+from radixlib.routing.prefix_index import PrefixIndex
 from radixlib.routing.registry import PolicyRegistry
 from radixlib.routing.results import Candidate, RouterStats
 from radixlib.routing.router import Router
@@ -50,24 +52,29 @@ __all__ = [
     "EventIndex",
     "EvictResult",
     "EvictionPolicy",
+    "EvictionSpec",
     "HostTier",
     "IncLockRefResult",
     "InsertResult",
     "Lease",
     "LockError",
     "MatchResult",
+    "Namespace",
     "NoWorkerError",
     "Node",
     "PolicyRegistry",
     "PrefixIndex",
     "RadixCache",
     "RadixError",
+    "Role",
     "Route",
     "Router",
     "RouterStats",
     "RoutingPolicy",
+    "RoutingPolicySpec",
     "RoutingRequest",
     "StaleNodeError",
+    "Tokens",
     "TraceError",
     "Transfer",
     "Worker",

@@ -38,7 +38,8 @@ def check(source, folder):
     package = Path(run(scripts / "python", "-c", "import radixlib; print(radixlib.__path__[0])", cwd=folder).strip())
     assert package.is_relative_to(folder), package
     assert (package / "py.typed").exists()
-    assert names_in(package, "*.so") == names_in(package, "*.pyi") == names_in(ROOT / "radixlib", "*.pyx")
+    assert names_in(package, "*.so") == names_in(ROOT / "radixlib", "*.pyx")
+    assert names_in(package, "*.pyi") == names_in(ROOT / "radixlib", "*.pyi")
 
     report = run(scripts / "radixlib", "simulate", "--policy", "round_robin,cache_aware", "--json", cwd=folder)
     round_robin, cache_aware = json.loads(report)["results"]

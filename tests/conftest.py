@@ -11,7 +11,7 @@ from radixlib.routing.policy import CATALOG as ROUTING_CATALOG
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 
-TRACES = Path(__file__).resolve().parents[2] / "shared" / "traces"
+TRACES = Path(os.environ.get("RADIXLIB_TRACES") or Path(__file__).resolve().parents[2] / "shared" / "traces")
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +25,7 @@ def own_policy_names(monkeypatch):
 def traces():
     """The folder of public traces, which is not part of the repository."""
     if not TRACES.is_dir():
-        pytest.skip(f"the public traces are not at {TRACES}")
+        pytest.skip(f"the public traces are not at {TRACES}; set RADIXLIB_TRACES to their folder")
     return TRACES
 
 

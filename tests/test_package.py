@@ -22,6 +22,11 @@ MAY_IMPORT = {
     "replay": {"", "gateway"},
     "cli": {"", "replay", "integrations"},
 }
+# Top down. A folder imports only those after it, and no compiled module of the part's own files.
+INNER_FOLDERS = {
+    "cache": ["_leases", "_cache", "_layers", "eviction", "_store"],
+    "routing": ["policies", "_selectors", "_fleet", "_index"],
+}
 PUBLIC_MODULES = [
     "radixlib",
     "radixlib.events",
@@ -48,8 +53,27 @@ def test_imports_point_one_way(part):
         assert parts_imported_by(path) <= MAY_IMPORT[part] | SHARED | {part}, path
 
 
+@pytest.mark.parametrize("part", INNER_FOLDERS)
+def test_an_inner_folder_imports_only_those_below_it(part):
+    order = INNER_FOLDERS[part]
+    assert {path.parent.name for path in SOURCE.glob(f"{part}/*/__init__.py")} == set(order)
+    python_files = {path.stem for path in SOURCE.glob(f"{part}/*.py")}
+    for level, folder in enumerate(order):
+        for path in SOURCE.glob(f"{part}/{folder}/**/*.p[yx]*"):
+            if path.suffix != ".pyc":
+                imported = re.findall(rf"^\s*from radixlib\.{part}\.(\w+)", path.read_text("utf-8"), re.MULTILINE)
+                assert set(imported) - python_files <= set(order[level:]), path
+
+
+def test_each_compiled_module_that_python_imports_has_a_stub():
+    sources = [path.read_text("utf-8") for path in SOURCE.rglob("*") if path.suffix in (".py", ".pyi")]
+    for module in {name for text in sources for name in re.findall(r"^\s*from radixlib\.([\w.]+) import", text, re.M)}:
+        path = SOURCE.joinpath(*module.split("."))
+        assert path.with_suffix(".pyi").exists() or not path.with_suffix(".pyx").exists(), module
+
+
 def test_replay_uses_the_public_api_only():
-    for path in SOURCE.glob("replay/*.py"):
+    for path in SOURCE.glob("replay/**/*.py"):
         assert parts_imported_by(path) <= {"", "gateway", "replay"}, path
 
 

@@ -6,8 +6,8 @@ from cpython.long cimport PyLong_AsLongLongAndOverflow, PyLong_AsUnsignedLongLon
 from cpython.number cimport PyIndex_Check, PyNumber_Index
 
 from radixlib._core.arguments cimport brief, check_flag, check_int, check_namespace
+from radixlib._core.ids cimport MAX_LENGTH, TOKEN_BITS, Ids
 from radixlib._core.kernels cimport digest_blocks
-from radixlib._core.keys cimport MAX_LENGTH, TOKEN_BITS, Ids
 
 from radixlib.errors import EventError
 

@@ -23,7 +23,7 @@ cdef void digest_blocks(const void* source, size_t block_bytes, size_t count, ui
 cdef int narrow_text(const void* source, int item_bytes, void* target, size_t count) noexcept nogil
 
 # The first index from `start`, wrapping round, at which `max(floors[i], dues[i] - paid)` is least. Needs `count` > 0.
-cdef size_t least_owed(
+cdef size_t shortest_queue(
     const int32_t* floors, const int32_t* dues, int32_t paid, size_t count, size_t start
 ) noexcept nogil
 

@@ -15,7 +15,7 @@ cdef extern from "simd.h" nogil:
         void (*widen)(const void*, int, uint32_t*, size_t) noexcept nogil
         void (*digest)(const uint8_t*, size_t, size_t, uint64_t*) noexcept nogil
         int (*narrow_text)(const void*, int, void*, size_t) noexcept nogil
-        size_t (*least_owed)(const int32_t*, const int32_t*, int32_t, size_t, size_t) noexcept nogil
+        size_t (*shortest_queue)(const int32_t*, const int32_t*, int32_t, size_t, size_t) noexcept nogil
         size_t (*run_length)(const uint32_t*, size_t) noexcept nogil
         void (*fill_run)(uint32_t*, uint32_t, size_t) noexcept nogil
 
@@ -63,7 +63,7 @@ cdef int narrow_text(const void* source, int item_bytes, void* target, size_t co
     return chosen.narrow_text(source, item_bytes, target, count)
 
 
-cdef size_t least_owed(
+cdef size_t shortest_queue(
     const int32_t* floors, const int32_t* dues, int32_t paid, size_t count, size_t start
 ) noexcept nogil:
-    return chosen.least_owed(floors, dues, paid, count, start)
+    return chosen.shortest_queue(floors, dues, paid, count, start)

@@ -108,7 +108,7 @@ static inline uint64_t rx_mix(uint64_t x) {
         }                                                                                       \
         return least;                                                                           \
     }                                                                                           \
-    LINKAGE size_t rx_least_owed_##path(const int32_t *floors, const int32_t *dues, int32_t paid, size_t n, \
+    LINKAGE size_t rx_shortest_queue_##path(const int32_t *floors, const int32_t *dues, int32_t paid, size_t n, \
                                         size_t start) {                                         \
         int32_t least = rx_min_owed_##path(floors, dues, paid, n);                              \
         for (size_t i = start;; i = 0) {                                                        \
@@ -217,14 +217,14 @@ typedef struct {
     void (*widen)(const void *, int, uint32_t *, size_t);
     void (*digest)(const uint8_t *, size_t, size_t, uint64_t *);
     int (*narrow_text)(const void *, int, void *, size_t);
-    size_t (*least_owed)(const int32_t *, const int32_t *, int32_t, size_t, size_t);
+    size_t (*shortest_queue)(const int32_t *, const int32_t *, int32_t, size_t, size_t);
     size_t (*run_length)(const uint32_t *, size_t);
     void (*fill_run)(uint32_t *, uint32_t, size_t);
 } rx_kernels;
 
 #define RX_KERNELS(path) \
     ((rx_kernels){#path, rx_mismatch_##path, rx_or32_##path, rx_copy32_##path, rx_narrow_##path, \
-                  rx_widen_##path, rx_digest_##path, rx_narrow_text_##path, rx_least_owed_##path, \
+                  rx_widen_##path, rx_digest_##path, rx_narrow_text_##path, rx_shortest_queue_##path, \
                   rx_run_length_##path, rx_fill_run_##path})
 
 static rx_kernels rx_choose(int portable) {

@@ -14,7 +14,7 @@ cdef enum:
 
 
 # A packed span's block starts with the number of its runs, where the other form has its capacity.
-cdef struct Run:
+cdef struct SlotRun:
     uint32_t first
     uint32_t length
 
@@ -114,19 +114,19 @@ cdef void span_free(Span* span) noexcept:
 
 
 cdef int span_pack(Span* span, const uint32_t* words, size_t count) except -1:
-    cdef Run runs[MOST_RUNS]
+    cdef SlotRun runs[MOST_RUNS]
     cdef size_t found = 0, done = 0
     if count < SHORTEST_PACKED:
         return span_append(span, words, count)
     while done < count:
         if found == MOST_RUNS or found > done // SHORTEST_MEAN_RUN + 16:
             return span_append(span, words, count)
-        runs[found] = Run(words[done], run_length(words + done, count - done))
+        runs[found] = SlotRun(words[done], run_length(words + done, count - done))
         done += runs[found].length
         found += 1
-    cdef uint32_t* block = <uint32_t*>allocate(4 + found * sizeof(Run))
+    cdef uint32_t* block = <uint32_t*>allocate(4 + found * sizeof(SlotRun))
     block[0] = found
-    memcpy(block + 1, runs, found * sizeof(Run))
+    memcpy(block + 1, runs, found * sizeof(SlotRun))
     span[0] = Span(block + 1, count, UINT32_MAX)
     return 0
 
@@ -142,7 +142,7 @@ cdef int unpack(Span* span, size_t extra) except -1:
 
 cdef void read_runs(const Span* span, size_t start, size_t count, uint32_t* target) noexcept:
     """From the back, since it is tails that are read in small pieces."""
-    cdef const Run* run = <const Run*>span.data + block_of(span)[0]
+    cdef const SlotRun* run = <const SlotRun*>span.data + block_of(span)[0]
     cdef size_t first, stop = start + count, run_start = span.length
     while stop > start:
         run -= 1
@@ -154,7 +154,7 @@ cdef void read_runs(const Span* span, size_t start, size_t count, uint32_t* targ
 
 
 cdef void drop_runs(Span* span, size_t front, size_t back) noexcept:
-    cdef Run* runs = <Run*>span.data
+    cdef SlotRun* runs = <SlotRun*>span.data
     cdef size_t first = 0, last = block_of(span)[0] - 1
     span.length -= front + back
     if span.length == 0:
@@ -167,7 +167,7 @@ cdef void drop_runs(Span* span, size_t front, size_t back) noexcept:
     while front >= runs[first].length:
         front -= runs[first].length
         first += 1
-    runs[first] = Run(runs[first].first + front, runs[first].length - front)
+    runs[first] = SlotRun(runs[first].first + front, runs[first].length - front)
     if first:
-        memmove(runs, runs + first, (last + 1 - first) * sizeof(Run))
+        memmove(runs, runs + first, (last + 1 - first) * sizeof(SlotRun))
     block_of(span)[0] = last + 1 - first

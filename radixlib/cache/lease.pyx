@@ -3,9 +3,9 @@
 cimport cython
 
 from radixlib._core.arguments cimport check_flag, check_int
-from radixlib._core.keys cimport MAX_LENGTH, copy_slots
-from radixlib.cache.core cimport Core
-from radixlib.cache.recurrent cimport NO_STATE
+from radixlib._core.ids cimport MAX_LENGTH, copy_slots
+from radixlib.cache._cache.layered cimport LayeredCache
+from radixlib.cache._layers.recurrent cimport NO_STATE
 
 from radixlib.errors import LockError
 
@@ -28,20 +28,20 @@ cdef class Lease:
     @property
     def slots(self):
         """A slot for each page that has room, the last partial one included. A copy."""
-        cdef Tenancy tenancy = enter(self)
+        cdef Allocation allocation = enter(self)
         try:
-            return copy_slots(tenancy.slots.data, tenancy.slots.length)
+            return copy_slots(allocation.slots.data, allocation.slots.length)
         finally:
-            tenancy.core.leave()
+            allocation.cache.leave()
 
     @property
     def window_slots(self):
         """The window slots of the last pages of `slots`: the last committed window and all after it. A copy."""
-        cdef Tenancy tenancy = enter(self)
+        cdef Allocation allocation = enter(self)
         try:
-            return copy_slots(tenancy.window.data, tenancy.window.length)
+            return copy_slots(allocation.window.data, allocation.window.length)
         finally:
-            tenancy.core.leave()
+            allocation.cache.leave()
 
     @property
     def state(self):
@@ -81,63 +81,63 @@ cdef class Lease:
         """
         cdef Py_ssize_t count = check_int(n, "n")
         cdef bint with_state = check_flag(checkpoint, "checkpoint")
-        cdef Tenancy tenancy = enter(self)
+        cdef Allocation allocation = enter(self)
         try:
-            if count > min(tenancy.length, tenancy.room):
-                raise ValueError(f"n is {count}, but the lease has {tenancy.length} tokens and room for {tenancy.room}")
+            if count > min(allocation.length, allocation.room):
+                raise past_the_end(allocation, count)
             if with_state:
-                check_checkpoint(tenancy, count)
-            return tenancy.commit(count, with_state)
+                check_checkpoint(allocation, count)
+            return allocation.commit(count, with_state)
         finally:
-            tenancy.core.leave()
+            allocation.cache.leave()
 
     def extend(self, tokens):
         """Append tokens, using reserved room first. Returns only the new slots."""
-        cdef Tenancy tenancy = enter(self)
-        cdef Core core = tenancy.core
+        cdef Allocation allocation = enter(self)
+        cdef LayeredCache cache = allocation.cache
         try:
-            core.tokens.read(tokens, not core.store.order.runs_user_code)
-            return tenancy.enlarge(tenancy.length + core.tokens.length, core.tokens.data, core.tokens.length)
+            cache.tokens.read(tokens, not cache.store.order.runs_user_code)
+            return allocation.enlarge(allocation.length + cache.tokens.length, cache.tokens.data, cache.tokens.length)
         finally:
-            core.leave()
+            cache.leave()
 
     def reserve(self, n):
         """Add room for `n` more tokens: the prompt's next chunk, or tokens not known yet. Returns the new slots."""
         cdef Py_ssize_t count = check_int(n, "n", 0, MAX_LENGTH)
-        cdef Tenancy tenancy = enter(self)
+        cdef Allocation allocation = enter(self)
         try:
-            return tenancy.enlarge(tenancy.room + count, NULL, 0)
+            return allocation.enlarge(allocation.room + count, NULL, 0)
         finally:
-            tenancy.core.leave()
+            allocation.cache.leave()
 
     def truncate(self, n):
         """Roll back to `n` tokens, and free the room after them. What is committed cannot be rolled back."""
         cdef Py_ssize_t count = check_int(n, "n")
-        cdef Tenancy tenancy = enter(self)
+        cdef Allocation allocation = enter(self)
         try:
-            if count < tenancy.committed:
-                raise ValueError(f"n is {count}, but {tenancy.committed} tokens are committed")
-            if count > max(tenancy.length, tenancy.room):
-                raise ValueError(f"n is {count}, but the lease has {tenancy.length} tokens and room for {tenancy.room}")
-            tenancy.rewind(count)
+            if count < allocation.committed:
+                raise ValueError(f"n is {count}, but {allocation.committed} tokens are committed")
+            if count > max(allocation.length, allocation.room):
+                raise past_the_end(allocation, count)
+            allocation.rewind(count)
         finally:
-            tenancy.core.leave()
+            allocation.cache.leave()
 
     def release(self):
         """Unlock the shared pages and free the rest, unless a session keeps them. A second release does nothing."""
-        if self.ledger is None:
+        if self.table is None:
             return
         # The garbage collector can close a generator, and so run its clean-up, in the middle of another call.
-        if self.ledger.core.store.mutex.held_by_me():
+        if self.table.in_call():
             if is_open(self):
-                self.ledger.put_off.append((self.tenancy, self.session))
-            self.tenancy = None
+                self.table.put_off.append((self.allocation, self.session))
+            self.allocation = None
             return
-        self.ledger.enter()
+        self.table.enter()
         if is_open(self):
-            self.ledger.release(self.tenancy, self.session)
-        self.tenancy = None
-        self.ledger.core.leave()
+            self.table.release(self.allocation, self.session)
+        self.allocation = None
+        self.table.cache.leave()
 
     def __enter__(self):
         return self
@@ -170,30 +170,36 @@ cdef struct Figures:
 
 
 cdef inline bint is_open(Lease lease) noexcept:
-    return lease.tenancy is not None and lease.resets == lease.ledger.resets
+    return lease.allocation is not None and lease.resets == lease.table.resets
 
 
-cdef Tenancy enter(Lease lease):
-    if lease.ledger is not None:
-        lease.ledger.enter()
+cdef Allocation enter(Lease lease):
+    if lease.table is not None:
+        lease.table.enter()
         if is_open(lease):
-            return lease.tenancy
-        lease.ledger.core.leave()
+            return lease.allocation
+        lease.table.cache.leave()
     raise LockError("this lease was released, or its manager was reset")
 
 
 cdef Figures figures(Lease lease) except *:
-    cdef Tenancy tenancy = enter(lease)
-    cdef Figures now = Figures(tenancy.length, tenancy.room, tenancy.committed, tenancy.state, tenancy.source_state)
-    tenancy.core.leave()
+    cdef Allocation allocation = enter(lease)
+    cdef Figures now = Figures(
+        allocation.length, allocation.room, allocation.committed, allocation.state, allocation.source_state
+    )
+    allocation.cache.leave()
     return now
 
 
-cdef int check_checkpoint(Tenancy tenancy, Py_ssize_t count) except -1:
-    if tenancy.core.states is None:
+cdef int check_checkpoint(Allocation allocation, Py_ssize_t count) except -1:
+    if allocation.cache.states is None:
         raise ValueError("checkpoint needs a recurrent cache")
-    if count % tenancy.core.page_size:
-        raise ValueError(f"a checkpoint must end with a page, not at {count} in pages of {tenancy.core.page_size}")
-    if count < tenancy.committed:
-        raise ValueError(f"a checkpoint at {count} is behind the {tenancy.committed} tokens that are committed")
+    if count % allocation.cache.page_size:
+        raise ValueError(f"a checkpoint must end with a page, not at {count} in pages of {allocation.cache.page_size}")
+    if count < allocation.committed:
+        raise ValueError(f"a checkpoint at {count} is behind the {allocation.committed} tokens that are committed")
     return 0
+
+
+cdef object past_the_end(Allocation allocation, Py_ssize_t count):
+    return ValueError(f"n is {count}, but the lease has {allocation.length} tokens and room for {allocation.room}")

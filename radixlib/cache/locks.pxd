@@ -2,8 +2,8 @@ cimport cython
 from libc.stdint cimport int64_t, uint64_t
 
 from radixlib._core.tree cimport NodeId
-from radixlib.cache.core cimport Core
-from radixlib.cache.store cimport Store
+from radixlib.cache._cache.layered cimport LayeredCache
+from radixlib.cache._store.store cimport Store
 
 
 @cython.final
@@ -29,5 +29,5 @@ cdef class DecLockRefResult:
     cdef readonly Py_ssize_t delta
 
 
-cdef IncLockRefResult lock(Core core, object handle)
-cdef DecLockRefResult unlock(Core core, object handle, object params)
+cdef IncLockRefResult lock(LayeredCache cache, object handle)
+cdef DecLockRefResult unlock(LayeredCache cache, object handle, object params)

@@ -4,9 +4,9 @@ cimport cython
 from libc.stdint cimport INT32_MAX
 
 from radixlib._core.arguments cimport brief, check_int
-from radixlib.cache.node cimport resolve
-from radixlib.cache.recurrent cimport NO_STATE
-from radixlib.cache.store cimport CacheNode
+from radixlib.cache._layers.recurrent cimport NO_STATE
+from radixlib.cache._store.node cimport resolve
+from radixlib.cache._store.store cimport CacheNode
 
 from radixlib.errors import LockError
 
@@ -59,59 +59,59 @@ cdef class DecLockRefResult:
         return f"DecLockRefResult(delta={self.delta})"
 
 
-cdef object window_uuid(Core core, NodeId node):
-    cdef Py_ssize_t depth = core.store.at(node).link.depth
-    if core.window is None or depth < core.window.pages:
+cdef object window_uuid(LayeredCache cache, NodeId node):
+    cdef Py_ssize_t depth = cache.store.at(node).link.depth
+    if cache.window is None or depth < cache.window.pages:
         return None
-    return (depth - core.window.pages) * core.page_size
+    return (depth - cache.window.pages) * cache.page_size
 
 
-cdef IncLockRefResult lock(Core core, object handle):
-    cdef NodeId node = resolve(core.store, handle, "node")
-    if core.store.at(node).own_locks >= INT32_MAX // 4:
+cdef IncLockRefResult lock(LayeredCache cache, object handle):
+    cdef NodeId node = resolve(cache.store, handle, "node")
+    if cache.store.at(node).own_locks >= INT32_MAX // 4:
         raise LockError("the node has 2**29 locks: they are not being released")
     cdef IncLockRefResult result = IncLockRefResult.__new__(IncLockRefResult)
-    result.swa_uuid_for_lock = window_uuid(core, node)
-    core.frame(node)
+    result.swa_uuid_for_lock = window_uuid(cache, node)
+    cache.frame(node)
 
-    cdef CacheNode* record = core.store.at(node)
-    core.locks_taken += 1
+    cdef CacheNode* record = cache.store.at(node)
+    cache.locks_taken += 1
     if record.own_locks == 0:
-        record.locked_since = core.locks_taken
+        record.locked_since = cache.locks_taken
     record.own_locks += 1
-    result.store, result.node_serial, result.number = core.store, record.link.serial, core.locks_taken
-    result.delta = core.hold(node) * core.page_size
-    result.holds_state = core.states is not None and core.states.slot_at(node) != NO_STATE
+    result.store, result.node_serial, result.number = cache.store, record.link.serial, cache.locks_taken
+    result.delta = cache.hold(node) * cache.page_size
+    result.holds_state = cache.states is not None and cache.states.slot_at(node) != NO_STATE
     if result.holds_state:
-        core.states.change_locks(node, 1)
+        cache.states.change_locks(node, 1)
     return result
 
 
-cdef DecLockRefResult unlock(Core core, object handle, object params):
+cdef DecLockRefResult unlock(LayeredCache cache, object handle, object params):
     if params is not None and type(params) is not DecLockRefParams:
         raise TypeError(f"params must be a DecLockRefParams, such as lock.to_dec_params(), not {brief(params)}")
     cdef IncLockRefResult taken = (<DecLockRefParams>params).lock if params is not None else None
     if taken is not None and taken.released:
         raise LockError("this lock was already released")
-    cdef NodeId node = resolve(core.store, handle, "node")
+    cdef NodeId node = resolve(cache.store, handle, "node")
     cdef DecLockRefResult result = DecLockRefResult.__new__(DecLockRefResult)
-    cdef CacheNode* record = core.store.at(node)
-    if taken is not None and (taken.store is not core.store or taken.node_serial != record.link.serial):
+    cdef CacheNode* record = cache.store.at(node)
+    if taken is not None and (taken.store is not cache.store or taken.node_serial != record.link.serial):
         raise LockError("these params are for a lock on another node")
     if record.own_locks == 0:
         raise LockError("no lock is held on this node")
     if taken is not None and taken.number < record.locked_since:
         raise LockError("this lock was already released, by a call without its params")
     uuid = (<DecLockRefParams>params).swa_uuid_for_lock if params is not None and taken is None else None
-    if uuid is not None and uuid != window_uuid(core, node):
+    if uuid is not None and uuid != window_uuid(cache, node):
         raise LockError(f"no lock on this node has swa_uuid_for_lock={uuid}")
 
     record.own_locks -= 1
     if taken is not None:
         taken.released = True
-    if core.states is not None and core.states.part(node).locks:
+    if cache.states is not None and cache.states.part(node).locks:
         # A release that does not say whose lock it is leaves the state held for as long as any lock may need it.
-        if (taken is not None and taken.holds_state) or core.states.part(node).locks > record.own_locks:
-            core.states.change_locks(node, -1)
-    result.delta = core.let_go(node) * core.page_size
+        if (taken is not None and taken.holds_state) or cache.states.part(node).locks > record.own_locks:
+            cache.states.change_locks(node, -1)
+    result.delta = cache.let_go(node) * cache.page_size
     return result

@@ -3,10 +3,10 @@ from collections.abc import Hashable
 from typing_extensions import disjoint_base
 
 from radixlib._types import Namespace, Tokens
+from radixlib.cache._layers.transfers import Transfer
 from radixlib.cache.eviction.policy import EvictionSpec
 from radixlib.cache.host_tier import HostTier
 from radixlib.cache.lease import Lease
-from radixlib.cache.transfers import Transfer
 from radixlib.cache.view import CacheView
 from radixlib.events import KVEvent
 

@@ -4,13 +4,13 @@ cimport cython
 from libc.stdint cimport INT32_MAX, INT64_MAX, INT64_MIN
 
 from radixlib._core.arguments cimport brief, check_flag, check_int, check_namespace
-from radixlib._core.slot_pool cimport SlotPool
-from radixlib.cache.admission cimport available
-from radixlib.cache.core cimport Amounts, Core
+from radixlib.cache._cache.layered cimport Amounts, LayeredCache
+from radixlib.cache._leases.allocation cimport Session
+from radixlib.cache._leases.lease_table cimport LeaseTable, Terms
+from radixlib.cache._leases.room cimport available
+from radixlib.cache._store.slot_pool cimport SlotPool
+from radixlib.cache._store.store cimport Store
 from radixlib.cache.lease cimport Lease
-from radixlib.cache.ledger cimport Ledger, Terms
-from radixlib.cache.sessions cimport Session
-from radixlib.cache.store cimport Store
 from radixlib.cache.view cimport CacheView, hand_out_events, hand_out_transfers
 
 from radixlib.errors import LockError, RadixError
@@ -28,32 +28,32 @@ cdef class CacheManager:
     `state_capacity` (states); those pools number their slots from `first_slot` too.
     """
 
-    cdef Ledger ledger
+    cdef LeaseTable table
     cdef CacheView view
     cdef object __weakref__
 
     def __init__(self, capacity, page_size=1, eviction="lru", first_slot=0, *, window=None, window_capacity=None,
                  recurrent=False, state_capacity=None, host=None, sharing=True, events=False):
-        cdef Core core = Core(page_size, eviction, window, recurrent, host, sharing, events)
-        cdef Store store = core.store
+        cdef LayeredCache cache = LayeredCache(page_size, eviction, window, recurrent, host, sharing, events)
+        cdef Store store = cache.store
         cdef Py_ssize_t first = check_int(first_slot, "first_slot", 0, INT32_MAX)
         if (window is None) != (window_capacity is None):
             raise ValueError("window and window_capacity must be given together")
-        if (core.states is None) != (state_capacity is None):
+        if (cache.states is None) != (state_capacity is None):
             raise ValueError("recurrent=True and state_capacity must be given together")
         store.managed = True
-        store.pool = new_pool(capacity, "capacity", core.page_size, first)
+        store.pool = new_pool(capacity, "capacity", cache.page_size, first)
         if window is not None:
-            store.window_pool = new_pool(window_capacity, "window_capacity", core.page_size, first)
-        if core.states is not None:
+            store.window_pool = new_pool(window_capacity, "window_capacity", cache.page_size, first)
+        if cache.states is not None:
             store.state_pool = new_pool(state_capacity, "state_capacity", 1, first)
         cdef CacheView view = CacheView.__new__(CacheView)
-        view.core = core
-        cdef Ledger ledger = Ledger(core)
+        view.cache = cache
+        cdef LeaseTable table = LeaseTable(cache)
         with cython.critical_section(self):
-            if self.ledger is not None:
+            if self.table is not None:
                 raise RadixError("this CacheManager is initialised already; reset() empties it")
-            self.view, self.ledger = view, ledger
+            self.view, self.table = view, table
 
     def acquire(self, tokens, namespace=None, *, priority=0, count=True, max_cached=None, allocate=None, headroom=0,
                 session=None):
@@ -74,37 +74,37 @@ cdef class CacheManager:
         if namespace is not None:
             namespace = check_namespace(namespace)
         cdef Lease lease = Lease.__new__(Lease)
-        cdef Ledger ledger = enter(self)
+        cdef LeaseTable table = enter(self)
         try:
             if session is not None:
-                lease.session = session_for_turn(ledger, session)
-            ledger.core.tokens.read(tokens, not ledger.core.store.order.runs_user_code)
-            lease.ledger, lease.resets = ledger, ledger.resets
-            lease.tenancy = ledger.acquire(namespace, terms, lease.session, &lease.branch_len)
-            lease.cached_len = lease.tenancy.committed
+                lease.session = session_for_turn(table, session)
+            table.cache.tokens.read(tokens, not table.cache.store.order.runs_user_code)
+            lease.table, lease.resets = table, table.resets
+            lease.allocation = table.acquire(namespace, terms, lease.session, &lease.branch_len)
+            lease.cached_len = lease.allocation.committed
             return lease
         except BaseException:
             if lease.session is not None and lease.session.parked is None:
-                ledger.sessions.pop(session, None)
+                table.sessions.pop(session, None)
             raise
         finally:
-            ledger.core.leave()
+            table.cache.leave()
 
     def release_session(self, session):
         """End a session and give back what it keeps, once its open lease is released. Unknown ones are ignored."""
-        cdef Ledger ledger = ready(self)
-        if ledger.core.store.mutex.held_by_me():  # from a finalizer, as in `Lease.release`
-            ended = ledger.sessions.pop(hashable(session), None)
+        cdef LeaseTable table = ready(self)
+        if table.in_call():  # from a finalizer, as in `Lease.release`
+            ended = table.sessions.pop(hashable(session), None)
             if ended is not None:
-                ledger.put_off.append((None, ended))
+                table.put_off.append((None, ended))
             return
-        ledger.enter()
+        table.enter()
         try:
-            ended = ledger.sessions.pop(hashable(session), None)
+            ended = table.sessions.pop(hashable(session), None)
             if ended is not None:
-                ledger.end_session(ended)
+                table.end_session(ended)
         finally:
-            ledger.core.leave()
+            table.cache.leave()
 
     def load_back(self, tokens, namespace=None):
         """Start to load the part of this prompt that is on the host only, unless that is under way.
@@ -113,38 +113,38 @@ cdef class CacheManager:
         to wait for. Raises `CapacityError` if there is no room.
         """
         namespace = check_namespace(namespace)
-        cdef Ledger ledger = enter(self)
+        cdef LeaseTable table = enter(self)
         try:
-            ledger.core.tokens.read(tokens, not ledger.core.store.order.runs_user_code)
-            return ledger.load_back(namespace)
+            table.cache.tokens.read(tokens, not table.cache.store.order.runs_user_code)
+            return table.load_back(namespace)
         finally:
-            ledger.core.leave()
+            table.cache.leave()
 
     def evict(self, num_tokens):
         """Evict ahead of need, so that write-backs overlap with other work. `acquire` evicts by itself."""
         cdef Py_ssize_t tokens = check_int(num_tokens, "num_tokens")
-        cdef Core core = enter(self).core
+        cdef LayeredCache cache = enter(self).cache
         try:
-            core.store.order.consult()
-            core.evict(Amounts(core.pages_for(tokens), 0, 0))
+            cache.store.order.consult()
+            cache.evict(Amounts(cache.pages_for(tokens), 0, 0))
         finally:
-            core.leave()
+            cache.leave()
 
     def take_transfers(self):
         """The transfers started since the last call, oldest first. What they free goes back to the manager."""
-        cdef Core core = enter(self).core
+        cdef LayeredCache cache = enter(self).cache
         try:
-            return hand_out_transfers(core)
+            return hand_out_transfers(cache)
         finally:
-            core.leave()
+            cache.leave()
 
     def take_events(self):
         """The KV events since the last call, oldest first. There are none unless `events=True`."""
-        cdef Core core = enter(self).core
+        cdef LayeredCache cache = enter(self).cache
         try:
-            return hand_out_events(core)
+            return hand_out_events(cache)
         finally:
-            core.leave()
+            cache.leave()
 
     @property
     def cache(self):
@@ -155,27 +155,27 @@ cdef class CacheManager:
     @property
     def capacity(self):
         """Tokens of KV, rounded down to whole pages."""
-        return ready(self).core.store.pool.capacity * self.ledger.core.page_size
+        return ready(self).cache.store.pool.capacity * self.table.cache.page_size
 
     @property
     def free_size(self):
         """Tokens of KV that nothing uses."""
-        return vacancies(self).free.pages * self.ledger.core.page_size
+        return vacancies(self).free.pages * self.table.cache.page_size
 
     @property
     def available_size(self):
         """Tokens of KV that are free or evictable."""
-        return vacancies(self).available.pages * self.ledger.core.page_size
+        return vacancies(self).available.pages * self.table.cache.page_size
 
     @property
     def window_free_size(self):
         """Tokens of window KV that nothing uses."""
-        return vacancies(self).free.window_pages * self.ledger.core.page_size
+        return vacancies(self).free.window_pages * self.table.cache.page_size
 
     @property
     def window_available_size(self):
         """Tokens of window KV that are free or evictable."""
-        return vacancies(self).available.window_pages * self.ledger.core.page_size
+        return vacancies(self).available.window_pages * self.table.cache.page_size
 
     @property
     def state_free_count(self):
@@ -189,19 +189,19 @@ cdef class CacheManager:
 
     def check(self):
         """Check the cache, and that every slot of every pool has exactly one owner. Raises `RadixError` if not."""
-        cdef Ledger ledger = enter(self)
+        cdef LeaseTable table = enter(self)
         try:
-            ledger.check()
+            table.check()
         finally:
-            ledger.core.leave()
+            table.cache.leave()
 
     def reset(self):
         """Empty the cache, void all leases and sessions, and free every slot but those of handed-out transfers."""
-        cdef Ledger ledger = enter(self)
+        cdef LeaseTable table = enter(self)
         try:
-            ledger.reset()
+            table.reset()
         finally:
-            ledger.core.leave()
+            table.cache.leave()
 
     def __reduce__(self):
         raise TypeError("a CacheManager cannot be copied or pickled: each slot must have one owner")
@@ -211,24 +211,24 @@ cdef SlotPool new_pool(object size, str name, Py_ssize_t unit, Py_ssize_t first)
     return SlotPool(check_int(size, name, unit, (2**31 - first + 1) * unit - 1) // unit, first)
 
 
-cdef inline Ledger ready(CacheManager manager):
-    if manager.ledger is None:
+cdef inline LeaseTable ready(CacheManager manager):
+    if manager.table is None:
         raise RadixError("this CacheManager was not initialised")
-    return manager.ledger
+    return manager.table
 
 
-cdef inline Ledger enter(CacheManager manager):
-    cdef Ledger ledger = ready(manager)
-    ledger.enter()
-    return ledger
+cdef inline LeaseTable enter(CacheManager manager):
+    cdef LeaseTable table = ready(manager)
+    table.enter()
+    return table
 
 
 cdef Vacancies vacancies(CacheManager manager) except *:
-    cdef Core core = enter(manager).core
-    cdef Store store = core.store
+    cdef LayeredCache cache = enter(manager).cache
+    cdef Store store = cache.store
     cdef Amounts free = Amounts(store.pool.free_count(), store.window_pool.free_count(), store.state_pool.free_count())
-    cdef Vacancies now = Vacancies(free, available(core))
-    core.leave()
+    cdef Vacancies now = Vacancies(free, available(cache))
+    cache.leave()
     return now
 
 
@@ -240,8 +240,8 @@ cdef object hashable(object session):
     return session
 
 
-cdef Session session_for_turn(Ledger ledger, object key):
-    cdef Session session = ledger.sessions.setdefault(hashable(key), Session())
+cdef Session session_for_turn(LeaseTable table, object key):
+    cdef Session session = table.sessions.setdefault(hashable(key), Session())
     if session.in_turn:
         raise LockError(f"session {brief(key)} already has an open lease")
     return session

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from radixlib._core.arguments import brief, check_int
-from radixlib._core.keys import token_array
+from radixlib._core.ids import token_array
 from radixlib._types import Tokens
 
 

@@ -1,10 +1,10 @@
 from radixlib._types import Namespace, Tokens
+from radixlib.cache._layers.transfers import Transfer
+from radixlib.cache._store.node import Node
+from radixlib.cache._store.results import EvictResult, InsertResult, MatchResult
 from radixlib.cache.eviction.policy import EvictionSpec
 from radixlib.cache.host_tier import HostTier
 from radixlib.cache.locks import DecLockRefParams, DecLockRefResult, IncLockRefResult
-from radixlib.cache.node import Node
-from radixlib.cache.results import EvictResult, InsertResult, MatchResult
-from radixlib.cache.transfers import Transfer
 from radixlib.cache.view import CacheView
 from radixlib.events import KVEvent
 

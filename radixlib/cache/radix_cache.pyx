@@ -4,17 +4,17 @@ cimport cython
 from libc.stdint cimport INT32_MAX, INT64_MAX, INT64_MIN, int64_t, uint32_t
 
 from radixlib._core.arguments cimport brief, check_flag, check_int, check_namespace
-from radixlib._core.keys cimport copy_slots, is_plain_array, new_slots, slots_data
+from radixlib._core.ids cimport copy_slots, is_plain_array, new_slots, slots_data
 from radixlib._core.tree cimport ROOT, NodeId, Position
-from radixlib.cache.core cimport Amounts, Core
-from radixlib.cache.insertion cimport Differences, Insertion, apply, compare, locate
+from radixlib.cache._cache.insert cimport Differences, Insertion, apply, compare, locate
+from radixlib.cache._cache.layered cimport Amounts, LayeredCache
+from radixlib.cache._cache.match cimport Found, cut_ends, find, note_missed_window, refresh, usable_on_device
+from radixlib.cache._layers.recurrent cimport NO_STATE
+from radixlib.cache._layers.transfers cimport device_depth, start_load
+from radixlib.cache._store.node cimport Node, handle_on, resolve
+from radixlib.cache._store.results cimport EvictResult, InsertResult, MatchResult, collect_freed
+from radixlib.cache._store.store cimport Store
 from radixlib.cache.locks cimport lock, unlock
-from radixlib.cache.lookup cimport Found, cut_ends, find, note_missed_window, refresh, usable_on_device
-from radixlib.cache.node cimport Node, handle_on, resolve
-from radixlib.cache.recurrent cimport NO_STATE
-from radixlib.cache.results cimport EvictResult, InsertResult, MatchResult, collect_freed
-from radixlib.cache.store cimport Store
-from radixlib.cache.transfers cimport device_depth, start_load
 from radixlib.cache.view cimport CacheView, enter, hand_out_events, hand_out_transfers
 
 from radixlib.errors import RadixError, StaleNodeError
@@ -30,11 +30,11 @@ cdef class RadixCache(CacheView):
 
     def __init__(self, page_size=1, eviction="lru", *, window=None, recurrent=False, host=None, sharing=True,
                  events=False):
-        core = Core(page_size, eviction, window, recurrent, host, sharing, events)
+        cache = LayeredCache(page_size, eviction, window, recurrent, host, sharing, events)
         with cython.critical_section(self):
-            if self.core is not None:
+            if self.cache is not None:
                 raise RadixError("this RadixCache is initialised already; reset() empties it")
-            self.core = core
+            self.cache = cache
 
     def match_prefix(self, tokens, namespace=None, count=True):
         """The longest usable prefix of `tokens` in whole pages, as a `MatchResult`; it is now the most recently used.
@@ -44,12 +44,12 @@ cdef class RadixCache(CacheView):
         cdef bint counted = check_flag(count, "count")
         if namespace is not None:
             namespace = check_namespace(namespace)
-        cdef Core core = enter(self)
+        cdef LayeredCache cache = enter(self)
         try:
-            core.tokens.read(tokens, True)
-            return match(core, namespace, counted)
+            cache.tokens.read(tokens, True)
+            return match(cache, namespace, counted)
         finally:
-            core.leave()
+            cache.leave()
 
     def insert(self, tokens, slots, namespace=None, priority=0, after=None, *, window_slots=None, state=None):
         """Cache the whole pages of `tokens`, whose KV is in `slots`, one a page. Returns an `InsertResult`.
@@ -65,17 +65,17 @@ cdef class RadixCache(CacheView):
             insertion.state = check_int(state, "state", 0, INT32_MAX)
         if namespace is not None:
             namespace = check_namespace(namespace)
-        cdef Core core = enter(self)
+        cdef LayeredCache cache = enter(self)
         try:
-            read_offer(core, &insertion, tokens, slots, window_slots)
+            read_offer(cache, &insertion, tokens, slots, window_slots)
             insertion.start = ROOT
             if after is not None:
-                insertion.start = continued_node(core.store, after, namespace)
+                insertion.start = continued_node(cache.store, after, namespace)
                 if namespace is None:
                     namespace = (<Node>after).namespace
-            return insert(core, namespace, &insertion) if core.sharing else give_back(core, &insertion)
+            return insert(cache, namespace, &insertion) if cache.sharing else give_back(cache, &insertion)
         finally:
-            core.leave()
+            cache.leave()
 
     def evict(self, num_tokens=0, *, window_tokens=0, states=0):
         """Free that many tokens, rounded up to a page, or all that is unlocked. Returns an `EvictResult`.
@@ -85,124 +85,126 @@ cdef class RadixCache(CacheView):
         cdef int64_t tokens = check_int(num_tokens, "num_tokens")
         cdef int64_t tokens_of_window = check_int(window_tokens, "window_tokens")
         cdef int64_t state_count = check_int(states, "states")
-        cdef Core core = enter(self)
+        cdef LayeredCache cache = enter(self)
         try:
-            return evict(core, Amounts(core.pages_for(tokens), core.pages_for(tokens_of_window), state_count))
+            return evict(cache, Amounts(cache.pages_for(tokens), cache.pages_for(tokens_of_window), state_count))
         finally:
-            core.leave()
+            cache.leave()
 
     def inc_lock_ref(self, node):
         """Protect the node, its ancestors, its last window and its state. Returns an `IncLockRefResult`."""
-        cdef Core core = enter(self)
+        cdef LayeredCache cache = enter(self)
         try:
-            return lock(core, node)
+            return lock(cache, node)
         finally:
-            core.leave()
+            cache.leave()
 
     def dec_lock_ref(self, node, params=None):
         """Release the lock that `params` names or, without them, any lock that was taken on this node.
 
         Returns a `DecLockRefResult`. Raises `LockError` if that lock is not held.
         """
-        cdef Core core = enter(self)
+        cdef LayeredCache cache = enter(self)
         try:
-            return unlock(core, node, params)
+            return unlock(cache, node, params)
         finally:
-            core.leave()
+            cache.leave()
 
     def load_back(self, node, slots):
         """Start a transfer of a match's `host_length` tokens, up to its `host_node`, into `slots`, one a page.
 
         The cache owns the slots from now on. Any that it does not keep come back when the transfer ends.
         """
-        cdef Core core = enter(self)
+        cdef LayeredCache cache = enter(self)
         try:
-            core.slots.read(slots, False)
-            load_back(core, resolve(core.store, node, "node"))
+            cache.slots.read(slots, False)
+            load_back(cache, resolve(cache.store, node, "node"))
         finally:
-            core.leave()
+            cache.leave()
 
     def take_transfers(self):
         """The transfers started since the last call, oldest first. The engine must complete or fail each."""
-        cdef Core core = enter(self)
+        cdef LayeredCache cache = enter(self)
         try:
-            return hand_out_transfers(core)
+            return hand_out_transfers(cache)
         finally:
-            core.leave()
+            cache.leave()
 
     def take_events(self):
         """The KV events since the last call, oldest first. There are none unless `events=True`."""
-        cdef Core core = enter(self)
+        cdef LayeredCache cache = enter(self)
         try:
-            return hand_out_events(core)
+            return hand_out_events(cache)
         finally:
-            core.leave()
+            cache.leave()
 
     def reset(self):
         """Empty the cache and void all locks and handles. Returns an `EvictResult` of everything.
 
         A transfer that was handed out keeps its slots until it ends, since bytes may still be moving.
         """
-        cdef Core core = enter(self)
+        cdef LayeredCache cache = enter(self)
         try:
-            core.reset()
-            return collect_freed(core.store)
+            cache.reset()
+            return collect_freed(cache.store)
         finally:
-            core.leave()
+            cache.leave()
 
 
-cdef MatchResult match(Core core, object namespace, bint counted):
-    cdef Store store = core.store
-    cdef Py_ssize_t window_start, pages = core.tokens.length // core.page_size
-    cdef Found found = find(core, namespace, core.tokens.data, pages)
+cdef MatchResult match(LayeredCache cache, object namespace, bint counted):
+    cdef Store store = cache.store
+    cdef Py_ssize_t window_start, pages = cache.tokens.length // cache.page_size
+    cdef Found found = find(cache, namespace, cache.tokens.data, pages)
     cdef MatchResult result = MatchResult.__new__(MatchResult)
-    result.length = found.device.depth * core.page_size
-    result.branch_len = found.kv.depth * core.page_size
-    result.host_length = found.host.depth * core.page_size - result.length
+    result.length = found.device.depth * cache.page_size
+    result.branch_len = found.kv.depth * cache.page_size
+    result.host_length = found.host.depth * cache.page_size - result.length
     result.slots = new_slots(found.device.depth)
     store.gather(found.device, 0, slots_data(result.slots))
-    if core.window is not None:
-        window_start = core.window.start_before(found.device.depth)
+    if cache.window is not None:
+        window_start = cache.window.start_before(found.device.depth)
         result.window_array = new_slots(found.device.depth - window_start)
-        core.window.gather(found.device, window_start, slots_data(result.window_array))
-    if core.states is not None and found.device.node != ROOT:
-        result.state = core.states.slot_at(found.device.node)
+        cache.window.gather(found.device, window_start, slots_data(result.window_array))
+    if cache.states is not None and found.device.node != ROOT:
+        result.state = cache.states.slot_at(found.device.node)
 
-    cut_ends(core, &found)
+    cut_ends(cache, &found)
     result.node = handle_on(store, found.device.node)
     if found.device.node == ROOT:
         result.node.namespace = namespace
     result.host_node = handle_on(store, found.host.node) if result.host_length else result.node
-    note_missed_window(core, &found)
-    refresh(core, &found, namespace, core.tokens.data, pages, counted)
+    note_missed_window(cache, &found)
+    refresh(cache, &found, namespace, cache.tokens.data, pages, counted)
     if counted:
-        core.count_request(core.tokens.length, result.length)
+        cache.count_request(cache.tokens.length, result.length)
     return result
 
 
-cdef int read_offer(Core core, Insertion* insertion, object tokens, object slots, object window_slots) except -1:
+cdef int read_offer(
+    LayeredCache cache, Insertion* insertion, object tokens, object slots, object window_slots
+) except -1:
     insertion.window_pages = insertion.spare_pages = 0
     if window_slots is not None:
-        core.window_slots.read(window_slots, False)
-        insertion.window_slots, insertion.window_pages = core.window_slots.data, core.window_slots.length
-    core.slots.read(slots, is_plain_array(tokens))
-    core.tokens.read(tokens, True)
-    cdef Py_ssize_t length = core.tokens.length, given = core.slots.length, pages = length // core.page_size
-    insertion.words, insertion.slots, insertion.pages = core.tokens.data, core.slots.data, pages
+        cache.window_slots.read(window_slots, False)
+        insertion.window_slots, insertion.window_pages = cache.window_slots.data, cache.window_slots.length
+    cache.slots.read(slots, is_plain_array(tokens))
+    cache.tokens.read(tokens, True)
+    cdef Py_ssize_t length = cache.tokens.length, given = cache.slots.length, pages = length // cache.page_size
+    insertion.words, insertion.slots, insertion.pages = cache.tokens.data, cache.slots.data, pages
 
-    if not pages <= given <= core.pages_for(length):
-        raise ValueError(f"slots has {given} entries, but {length} tokens in pages of {core.page_size} need {pages}")
+    if not pages <= given <= cache.pages_for(length):
+        raise ValueError(f"slots has {given} entries, but {length} tokens in pages of {cache.page_size} need {pages}")
     if insertion.window_pages:
-        if core.window is None:
+        if cache.window is None:
             raise ValueError("window_slots were given, but the cache has no window")
         if insertion.window_pages > given:
             raise ValueError(f"window_slots has {insertion.window_pages} entries, more than the {given} slots")
         insertion.window_pages -= given - pages
     if insertion.state != NO_STATE:
-        if core.states is None:
+        if cache.states is None:
             raise ValueError("state was given, but the cache is not recurrent")
-        if length % core.page_size:
-            raise ValueError(f"state needs tokens that end with a page, not {length} in pages of {core.page_size}")
+        if length % cache.page_size:
+            raise ValueError(f"state needs tokens that end with a page, not {length} in pages of {cache.page_size}")
     return 0
 
 
@@ -215,27 +217,27 @@ cdef NodeId continued_node(Store store, object after, object namespace) except -
     return node
 
 
-cdef InsertResult insert(Core core, object namespace, Insertion* insertion):
+cdef InsertResult insert(LayeredCache cache, object namespace, Insertion* insertion):
     cdef InsertResult result = InsertResult.__new__(InsertResult)
     cdef uint32_t* kept = NULL
     cdef uint32_t* kept_window = NULL
-    locate(core, namespace, insertion)
-    result.prefix_len = insertion.cached_pages * core.page_size
+    locate(cache, namespace, insertion)
+    result.prefix_len = insertion.cached_pages * cache.page_size
     if insertion.cached_pages:
         result.slot_array = new_slots(insertion.cached_pages)
         kept = slots_data(result.slot_array)
     if insertion.window_pages:
         result.window_array = new_slots(insertion.window_pages)
         kept_window = slots_data(result.window_array)
-    compare(core, insertion, kept, kept_window)
+    compare(cache, insertion, kept, kept_window)
     result.duplicate_array = not_kept(insertion.slots, kept, insertion.duplicates)
     result.window_duplicate_array = not_kept(insertion.window_slots, kept_window, insertion.window_duplicates)
     if insertion.state != NO_STATE and insertion.state != insertion.cached_state:
         if insertion.cached_state != NO_STATE or insertion.base + insertion.pages == 0:
             result.duplicate_state = insertion.state
 
-    result.node = handle_on(core.store, ROOT)  # made ahead, so that nothing can fail once the cache owns the slots
-    result.node.point_at(apply(core, namespace, insertion))
+    result.node = handle_on(cache.store, ROOT)  # made ahead, so that nothing can fail once the cache owns the slots
+    result.node.point_at(apply(cache, namespace, insertion))
     if result.node.id == ROOT:
         result.node.namespace = namespace
     return result
@@ -254,9 +256,9 @@ cdef object not_kept(const uint32_t* offered, const uint32_t* kept, Differences 
     return array if count == differences.count else array[:count]
 
 
-cdef InsertResult give_back(Core core, const Insertion* insertion):
+cdef InsertResult give_back(LayeredCache cache, const Insertion* insertion):
     cdef InsertResult result = InsertResult.__new__(InsertResult)
-    result.node = handle_on(core.store, ROOT)
+    result.node = handle_on(cache.store, ROOT)
     result.duplicate_array = copy_slots(insertion.slots, insertion.pages)
     result.window_duplicate_array = copy_slots(insertion.window_slots, insertion.window_pages)
     if insertion.state != NO_STATE:
@@ -264,33 +266,33 @@ cdef InsertResult give_back(Core core, const Insertion* insertion):
     return result
 
 
-cdef EvictResult evict(Core core, Amounts wanted):
-    cdef Store store = core.store
+cdef EvictResult evict(LayeredCache cache, Amounts wanted):
+    cdef Store store = cache.store
     wanted.pages = min(wanted.pages, store.evictable_pages)
     if wanted.pages:
         store.order.consult()
     if store.layered or store.pool.returned_count:
-        core.evict(wanted)
+        cache.evict(wanted)
         return collect_freed(store)
 
     # A plain cache frees exactly what is asked, so the slots can go straight into the result.
     cdef EvictResult result = EvictResult.__new__(EvictResult)
-    result.num_tokens, result.slot_array = wanted.pages * core.page_size, new_slots(wanted.pages)
+    result.num_tokens, result.slot_array = wanted.pages * cache.page_size, new_slots(wanted.pages)
     store.outlet = slots_data(result.slot_array)
     try:
-        core.evict(wanted)
+        cache.evict(wanted)
     finally:
         store.outlet = NULL
     return result
 
 
-cdef int load_back(Core core, NodeId end) except -1:
-    cdef Store store = core.store
-    if core.host is None:
+cdef int load_back(LayeredCache cache, NodeId end) except -1:
+    cdef Store store = cache.store
+    if cache.host is None:
         raise ValueError("load_back needs a cache with a host tier")
     cdef Py_ssize_t depth = store.at(end).link.depth, needed = depth - device_depth(store, end)
     # With a window or states, the usable prefix can end before the device's pages do, and `host_length` counts those.
-    cdef Position usable = usable_on_device(core, store.end_of(end))
-    if not needed <= core.slots.length <= (depth - usable.depth if needed else 0):
-        raise ValueError(f"slots has {core.slots.length} entries, but {needed} pages are on the host only")
-    return start_load(core.host, end, core.slots.data, core.slots.length) if needed else 0
+    cdef Position usable = usable_on_device(cache, store.end_of(end))
+    if not needed <= cache.slots.length <= (depth - usable.depth if needed else 0):
+        raise ValueError(f"slots has {cache.slots.length} entries, but {needed} pages are on the host only")
+    return start_load(cache.host, end, cache.slots.data, cache.slots.length) if needed else 0

@@ -2,9 +2,9 @@
 
 from radixlib._core.arguments cimport check_namespace
 from radixlib._core.heap cimport Heap
-from radixlib.cache.lookup cimport find
-from radixlib.cache.store cimport Layer, Store
-from radixlib.cache.transfers cimport take_transfers
+from radixlib.cache._cache.match cimport find
+from radixlib.cache._layers.transfers cimport take_transfers
+from radixlib.cache._store.store cimport Layer, Store
 
 from radixlib.cache.stats import CacheStats
 from radixlib.errors import RadixError
@@ -28,13 +28,13 @@ cdef class CacheView:
     def peek(self, tokens, namespace=None):
         """The length that `match_prefix` would return. Changes nothing at all."""
         namespace = check_namespace(namespace)
-        cdef Core core = enter(self)
+        cdef LayeredCache cache = enter(self)
         try:
-            core.tokens.read(tokens, True)
-            found = find(core, namespace, core.tokens.data, core.tokens.length // core.page_size)
-            return found.device.depth * core.page_size
+            cache.tokens.read(tokens, True)
+            found = find(cache, namespace, cache.tokens.data, cache.tokens.length // cache.page_size)
+            return found.device.depth * cache.page_size
         finally:
-            core.leave()
+            cache.leave()
 
     @property
     def page_size(self):
@@ -79,11 +79,11 @@ cdef class CacheView:
 
     def stats(self):
         """The counters and sizes as one `CacheStats`, in constant time."""
-        cdef Core core = enter(self)
-        cdef Sizes now = sizes_of(core)
-        cdef Py_ssize_t requests = core.requests, input_tokens = core.input_tokens, hit_tokens = core.hit_tokens
-        cdef Py_ssize_t evicted_tokens = core.store.evicted_pages * core.page_size, used = bytes_used(core)
-        core.leave()
+        cdef LayeredCache cache = enter(self)
+        cdef Sizes now = sizes_of(cache)
+        cdef Py_ssize_t requests = cache.requests, input_tokens = cache.input_tokens, hit_tokens = cache.hit_tokens
+        cdef Py_ssize_t evicted_tokens = cache.store.evicted_pages * cache.page_size, used = bytes_used(cache)
+        cache.leave()
         return CacheStats(
             requests=requests,
             input_tokens=input_tokens,
@@ -101,60 +101,60 @@ cdef class CacheView:
 
     def check(self):
         """Recompute every counter and invariant from the nodes, and raise `RadixError` on a mismatch."""
-        cdef Core core = enter(self)
+        cdef LayeredCache cache = enter(self)
         try:
-            core.check()
+            cache.check()
         finally:
-            core.leave()
+            cache.leave()
 
     def __reduce__(self):
         raise TypeError(f"a {type(self).__name__} cannot be copied or pickled: each slot must have one owner")
 
     def __repr__(self):
-        if self.core is None or self.core.store.mutex.held_by_me():
+        if self.cache is None or self.cache.store.mutex.held_by_me():
             return object.__repr__(self)
         return f"<{type(self).__name__} of {self.total_size:,} tokens in pages of {self.page_size}>"
 
 
-cdef inline Core ready(CacheView view):
-    if view.core is None:
+cdef inline LayeredCache ready(CacheView view):
+    if view.cache is None:
         raise RadixError(f"this {type(view).__name__} was not initialised")
-    return view.core
+    return view.cache
 
 
-cdef Core enter(CacheView view):
-    cdef Core core = ready(view)
-    core.enter()
-    return core
+cdef LayeredCache enter(CacheView view):
+    cdef LayeredCache cache = ready(view)
+    cache.enter()
+    return cache
 
 
-cdef Sizes sizes_of(Core core) noexcept:
-    cdef Store store = core.store
+cdef Sizes sizes_of(LayeredCache cache) noexcept:
+    cdef Store store = cache.store
     cdef Sizes now = Sizes(
-        store.device_pages * core.page_size, store.evictable_pages * core.page_size, 0, 0, 0, store.tree.node_count
+        store.device_pages * cache.page_size, store.evictable_pages * cache.page_size, 0, 0, 0, store.tree.node_count
     )
     # What a host eviction has freed stays the cache's until an EvictResult hands it back.
-    if core.window is not None:
-        now.window = core.window.held_pages + (0 if store.managed else store.window_pool.free_count())
-        now.window *= core.page_size
-    if core.states is not None:
-        now.states = core.states.held + (0 if store.managed else store.state_pool.free_count())
-    if core.host is not None:
-        now.host = core.host.copied_pages * core.page_size
+    if cache.window is not None:
+        now.window = cache.window.held_pages + (0 if store.managed else store.window_pool.free_count())
+        now.window *= cache.page_size
+    if cache.states is not None:
+        now.states = cache.states.held + (0 if store.managed else store.state_pool.free_count())
+    if cache.host is not None:
+        now.host = cache.host.copied_pages * cache.page_size
     return now
 
 
 cdef Sizes sizes(CacheView view) except *:
-    cdef Core core = enter(view)
-    cdef Sizes now = sizes_of(core)
-    core.leave()
+    cdef LayeredCache cache = enter(view)
+    cdef Sizes now = sizes_of(cache)
+    cache.leave()
     return now
 
 
-cdef size_t bytes_used(Core core) noexcept:
-    cdef Store store = core.store
+cdef size_t bytes_used(LayeredCache cache) noexcept:
+    cdef Store store = cache.store
     cdef size_t total = store.tree.capacity * store.tree.record_size + 8 * (store.tree.edge_mask + 1)
-    total += 4 * (store.device_pages * (core.page_size + 1) + store.idle_host_pages * core.page_size)
+    total += 4 * (store.device_pages * (cache.page_size + 1) + store.idle_host_pages * cache.page_size)
     total += 4 * store.pool.room + store.order.bytes_used()
     for heap in store.tree.heaps:
         total += (<Heap>heap).bytes_used()
@@ -163,9 +163,9 @@ cdef size_t bytes_used(Core core) noexcept:
     return total
 
 
-cdef list hand_out_transfers(Core core):
-    return take_transfers(core.host) if core.host is not None else []
+cdef list hand_out_transfers(LayeredCache cache):
+    return take_transfers(cache.host) if cache.host is not None else []
 
 
-cdef list hand_out_events(Core core):
-    return core.event_log.take() if core.event_log is not None else []
+cdef list hand_out_events(LayeredCache cache):
+    return cache.event_log.take() if cache.event_log is not None else []

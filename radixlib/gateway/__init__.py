@@ -1,6 +1,6 @@
 """What an HTTP proxy does for each request, with no tie to any web framework."""
 
-from radixlib._core.scans import DoneScanner
+from radixlib.gateway._done_scanner import DoneScanner
 from radixlib.gateway.headers import forwardable_headers
 from radixlib.gateway.ids import request_id
 from radixlib.gateway.prompt import prompt_of

@@ -7,8 +7,8 @@ from cpython.unicode cimport PyUnicode_DATA, PyUnicode_GET_LENGTH, PyUnicode_KIN
 from libc.stdint cimport uint64_t
 
 from radixlib._core.arguments cimport brief
+from radixlib._core.ids cimport MAX_LENGTH, TOKEN_BITS, Ids
 from radixlib._core.kernels cimport digest_blocks, mix
-from radixlib._core.keys cimport MAX_LENGTH, TOKEN_BITS, Ids
 
 
 cdef int MAX_NESTING = 128

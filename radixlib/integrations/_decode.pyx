@@ -14,7 +14,7 @@ from radixlib._core.event_types cimport (
     read_hashes,
     read_tier,
 )
-from radixlib._core.keys cimport MAX_LENGTH
+from radixlib._core.ids cimport MAX_LENGTH
 from radixlib.integrations._msgpack cimport lift_tokens
 
 from radixlib.errors import EventError

@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from radixlib import CacheManager, CapacityError, Lease, Route
+from radixlib import CacheManager, CapacityError, EvictionSpec, Lease, Route
 from radixlib.replay.hardware import Hardware
 from radixlib.replay.measures import Log
-from radixlib.replay.runs import EvictionSpec
 
 
 class Timeline:

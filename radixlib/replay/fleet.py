@@ -2,15 +2,13 @@
 
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from radixlib import ConfigError, Router, RoutingPolicy
+from radixlib import ConfigError, Role, Router, RoutingPolicySpec
 from radixlib.replay.checks import check_count
 from radixlib.replay.runs import label_of
 
-RoutingSpec: TypeAlias = str | Mapping[str, Any] | RoutingPolicy
 Config: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
-_Role: TypeAlias = Literal["regular", "prefill", "decode"]
 
 DEFAULT_WORKERS = 8
 DEFAULT_CAPACITY = 1_000_000
@@ -27,7 +25,7 @@ class Fleet(NamedTuple):
 
 def build_fleet(
     *,
-    policy: RoutingSpec | None,
+    policy: RoutingPolicySpec | None,
     workers: int | None,
     decode_workers: int | None,
     capacity: int | None,
@@ -59,14 +57,14 @@ def build_fleet(
             "the configuration has prefill workers only; list decode workers too, or give --decode-workers"
         )
 
-    role: _Role = "prefill" if decode else "regular"
+    role: Role = "prefill" if decode else "regular"
     if policy is not None:
         router.policies.set_policy(policy, model=model)
         router.policies.set_prefill_policy(policy, model=model)
     name = router.policies.get_policy(model, role).name
     metadata = {worker.url: worker.metadata for worker in listed}
 
-    def add(pool: dict[str, int], role: _Role) -> dict[str, int]:
+    def add(pool: dict[str, int], role: Role) -> dict[str, int]:
         sizes = pool if capacity is None else dict.fromkeys(pool, capacity)
         for url, tokens in sizes.items():
             router.add_worker(url, role, model=model, capacity=tokens, metadata=metadata.get(url))

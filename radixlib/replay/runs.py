@@ -3,13 +3,11 @@
 import numbers
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-from radixlib import EvictionPolicy
 from radixlib.replay.checks import check_count, check_real
 from radixlib.replay.trace import Trace
 
-EvictionSpec: TypeAlias = str | Mapping[str, Any] | EvictionPolicy
 Progress: TypeAlias = Callable[[int], object]
 
 _PROGRESS_STEP = 500

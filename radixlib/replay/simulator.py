@@ -5,14 +5,13 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from radixlib import ConfigError
+from radixlib import ConfigError, EvictionSpec, RoutingPolicySpec
 from radixlib.replay.checks import check_count, check_real
 from radixlib.replay.engine import Engine, Job, Timeline
-from radixlib.replay.fleet import Config, Fleet, RoutingSpec, build_fleet
+from radixlib.replay.fleet import Config, Fleet, build_fleet
 from radixlib.replay.hardware import Hardware
 from radixlib.replay.measures import Log, SimulationResult
 from radixlib.replay.runs import (
-    EvictionSpec,
     Progress,
     check_capacity,
     in_batches,
@@ -28,7 +27,7 @@ _LARGEST_ID = 2**31 - 1
 def simulate(
     trace: Trace,
     *,
-    policy: RoutingSpec | None = None,
+    policy: RoutingPolicySpec | None = None,
     workers: int | None = None,
     decode_workers: int | None = None,
     capacity: int | None = None,

@@ -7,11 +7,10 @@ from functools import cached_property
 
 import numpy as np
 
-from radixlib import CacheManager, ConfigError
+from radixlib import CacheManager, ConfigError, EvictionSpec
 from radixlib.replay.checks import check_real
 from radixlib.replay.optimal import Future
 from radixlib.replay.runs import (
-    EvictionSpec,
     Progress,
     check_capacity,
     in_batches,

@@ -1,6 +1,5 @@
 """A router's configuration, from a TOML or JSON file or a mapping."""
 
-import codecs
 import json
 import os
 import tomllib
@@ -10,10 +9,10 @@ from dataclasses import dataclass, field, fields
 from typing import Any, TypeAlias
 
 from radixlib._core.arguments import brief
-from radixlib._core.worker import check_name
 from radixlib._specs import unknown_name
 from radixlib._types import Role
 from radixlib.errors import ConfigError
+from radixlib.routing._fleet.worker import check_name
 from radixlib.routing.breaker import CircuitBreaker
 from radixlib.routing.policy import RoutingPolicy, build_policy
 
@@ -67,9 +66,8 @@ def read_config(source: ConfigSource) -> Config:
 
 def parse_config(content: bytes) -> object:
     """JSON and TOML are told apart by content: no TOML document starts with a brace or a slash."""
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         raise ConfigError(f"it is not UTF-8 or UTF-16 text: {error}") from None
     is_json = text.lstrip().startswith(("{", "/"))

@@ -4,11 +4,12 @@ cimport cython
 from libc.stdint cimport int32_t, uint32_t
 
 from radixlib._core.arguments cimport brief, check_flag, check_namespace
-from radixlib._core.event_index cimport ON_GPU, HeldBlocks
 from radixlib._core.event_types cimport check_events, read_tier
-from radixlib._core.holdings cimport MAX_WORKERS, holder_of
-from radixlib._core.keys cimport TOKEN_BITS, Ids
+from radixlib._core.ids cimport TOKEN_BITS, Ids
 from radixlib._core.mutex cimport Mutex
+from radixlib.routing._index.announced cimport ON_GPU, AnnouncedIndex
+from radixlib.routing._index.holdings cimport MAX_WORKERS
+from radixlib.routing._index.worker_numbers cimport WorkerNumbers
 
 
 @cython.final
@@ -19,18 +20,16 @@ cdef class EventIndex:
     store of a block needs a removal of its own.
     """
 
-    cdef HeldBlocks blocks
+    cdef AnnouncedIndex blocks
     cdef Mutex mutex
     cdef Ids query
-    cdef dict numbers  # by worker
-    cdef list workers  # by number
-    cdef list free_numbers
+    cdef WorkerNumbers known
 
     def __cinit__(self, *, count_copies=False):
-        self.blocks = HeldBlocks(check_flag(count_copies, "count_copies"))
+        self.blocks = AnnouncedIndex(check_flag(count_copies, "count_copies"))
         self.mutex = Mutex("event index")
         self.query = Ids("tokens", TOKEN_BITS)
-        self.numbers, self.workers, self.free_numbers = {}, [], []
+        self.known = WorkerNumbers()
 
     def apply(self, worker, events):
         """Take in a worker's events, in order. `worker` is any hashable.
@@ -41,7 +40,7 @@ cdef class EventIndex:
         cdef list checked = check_events(events)
         self.mutex.acquire()
         try:
-            number = holder_of(self.numbers, worker)
+            number = self.known.find(worker)
             self.blocks.apply(number if number is not None else self.add_worker(worker), checked)
         finally:
             self.mutex.release()
@@ -62,8 +61,8 @@ cdef class EventIndex:
         try:
             self.query.read(tokens, True)
             for i in range(self.blocks.match(namespace, self.query.data, self.query.length, tiers)):
-                number = self.blocks.found[i]
-                lengths[self.workers[number]] = self.blocks.lengths[number]
+                number = self.blocks.matches.found[i]
+                lengths[self.known.workers[number]] = self.blocks.matches.lengths[number]
         finally:
             self.query.release()
             self.mutex.release()
@@ -73,12 +72,10 @@ cdef class EventIndex:
         """Forget a worker and all that it holds. An unknown worker is no error."""
         self.mutex.acquire()
         try:
-            number = holder_of(self.numbers, worker)
+            number = self.known.find(worker)
             if number is not None:
-                del self.numbers[worker]
+                worker = self.known.remove(number)  # its finalizer runs after the mutex is free
                 self.blocks.remove_worker(number)
-                worker, self.workers[number] = self.workers[number], None  # its finalizer runs after the mutex is free
-                self.free_numbers.append(number)
         finally:
             self.mutex.release()
 
@@ -90,7 +87,7 @@ cdef class EventIndex:
         """
         self.mutex.acquire()
         try:
-            return {"workers": len(self.numbers), **self.blocks.stats()}
+            return {"workers": len(self.known.numbers), **self.blocks.stats()}
         finally:
             self.mutex.release()
 
@@ -103,12 +100,6 @@ cdef class EventIndex:
             self.mutex.release()
 
     cdef object add_worker(self, object worker):
-        if not self.free_numbers:
-            if len(self.workers) == MAX_WORKERS:
-                raise ValueError(f"worker {brief(worker)} is one more than the limit of {MAX_WORKERS:,}")
-            self.workers.append(None)
-            self.free_numbers.append(len(self.workers) - 1)
-        self.numbers[worker] = self.free_numbers[len(self.free_numbers) - 1]
-        number = self.free_numbers.pop()
-        self.workers[number] = worker
-        return number
+        if self.known.upcoming() == MAX_WORKERS:
+            raise ValueError(f"worker {brief(worker)} is one more than the limit of {MAX_WORKERS:,}")
+        return self.known.add(worker)

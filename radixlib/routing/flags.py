@@ -11,8 +11,8 @@ from typing import Any
 from radixlib._core.arguments import brief
 from radixlib._specs import fold_name, unknown_name
 from radixlib.errors import ConfigError
+from radixlib.routing._ignored_flags import IGNORED_FLAGS
 from radixlib.routing.config import POLICY_KEYS
-from radixlib.routing.ignored_flags import IGNORED_FLAGS
 from radixlib.routing.policy import find_policy
 
 # Each sets the option of this name on every policy of the launch line that has one.

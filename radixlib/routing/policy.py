@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self, TypeAlias
 
 from radixlib._core.arguments import check_int
-from radixlib._core.keys import MAX_PROMPT_LENGTH
-from radixlib._core.pool import Selector
-from radixlib._core.route import Route
-from radixlib._core.selectors.callback import Callback
-from radixlib._core.worker import Worker
+from radixlib._core.ids import MAX_PROMPT_LENGTH
 from radixlib._specs import PolicyCatalog, PolicyClass, fold_name
 from radixlib._types import Namespace, Role, Tokens
 from radixlib.errors import ConfigError
+from radixlib.routing._fleet.pool import Binding, Selector
+from radixlib.routing._fleet.route import Route
+from radixlib.routing._fleet.worker import Worker
+from radixlib.routing._selectors.callback import Callback
 
 ENTRY_POINT_GROUP = "radixlib.routing_policies"
 
@@ -92,12 +92,13 @@ class RoutingPolicy:
         block_size = 0 if size is None else check_int(size, "index_block_size", 1, MAX_PROMPT_LENGTH)
         return Callback(block_size, self.select, RoutingRequest)
 
-    def _start(self, role: Role) -> "tuple[RoutingPolicy, Selector, Callable[[Route], None] | None]":
+    def _start(self, role: Role) -> Binding:
         """What a new pool needs of this template."""
         policy = self.clone()
         if not isinstance(policy, RoutingPolicy):
             raise TypeError(f"{self.name}.clone() must return a RoutingPolicy, not {policy!r}")
-        return policy, policy._compile(role), policy.on_route_ended if policy._hears_of_ended_routes() else None
+        on_route_ended = policy.on_route_ended if policy._hears_of_ended_routes() else None
+        return Binding(self, policy._compile(role), policy.on_worker_added, policy.on_worker_removed, on_route_ended)
 
 
 RoutingPolicySpec: TypeAlias = str | Mapping[str, Any] | RoutingPolicy

@@ -4,8 +4,10 @@ import threading
 from collections import Counter
 from typing import NoReturn, Self
 
-from radixlib._core.worker import ROLES, check_name
 from radixlib._types import Role
+from radixlib.routing._fleet.fleet import PolicySource
+from radixlib.routing._fleet.pool import Binding
+from radixlib.routing._fleet.worker import ROLES, check_name
 from radixlib.routing.config import ConfigSource, read_config
 from radixlib.routing.policies.power_of_two import PowerOfTwo
 from radixlib.routing.policy import RoutingPolicy, RoutingPolicySpec, build_policy
@@ -13,7 +15,7 @@ from radixlib.routing.policy import RoutingPolicy, RoutingPolicySpec, build_poli
 DEFAULT_POLICY = "least_delay"
 
 
-class PolicyRegistry:
+class PolicyRegistry(PolicySource):
     """The policy templates of a router: a default, one for each role of split pools, and any for single models.
 
     Reading takes no lock, and any policy can be replaced while requests are routed.
@@ -31,7 +33,6 @@ class PolicyRegistry:
         self._policies: dict[tuple[str | None, Role], RoutingPolicy] = {}
         self._hinted: set[str] = set()
         self._worker_counts: Counter[str | None] = Counter()
-        self._revision = object()  # a router follows the policies when this changes
         self.set_policy(default)
         self.set_prefill_policy(prefill)
         self.set_decode_policy(decode)
@@ -118,6 +119,16 @@ class PolicyRegistry:
             {id(policies[key]): policies[key] for key in keys if isinstance(policies[key], PowerOfTwo)}.values()
         )
 
+    def _binding(self, model: str | None, role: Role, current: Binding | None) -> Binding:
+        template = self.get_policy(model, role)
+        return current if current is not None and current.template is template else template._start(role)
+
+    def _worker_joined(self, model: str | None) -> None:
+        self.on_worker_added(model)
+
+    def _worker_left(self, model: str | None) -> None:
+        self.on_worker_removed(model)
+
     def _set(self, model: str | None, role: Role, spec: RoutingPolicySpec | None) -> None:
         model = check_name(model, "model", True)
         policy = None if spec is None else build_policy(spec)
@@ -133,4 +144,4 @@ class PolicyRegistry:
             self._default = self.get_policy()
             self._prefill = self.get_policy(role="prefill")
             self._decode = self.get_policy(role="decode")
-            self._revision = object()
+            self._revise()

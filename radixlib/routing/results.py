@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from radixlib._core.worker import Worker
+from radixlib.routing._fleet.worker import Worker
 
 
 @dataclass(frozen=True, slots=True)

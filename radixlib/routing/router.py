@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from radixlib._core.arguments import check_int
-from radixlib._core.dispatch import Dispatcher
 from radixlib._core.event_types import KVEvent
-from radixlib._core.fleet import Fleet
-from radixlib._core.worker import Worker
 from radixlib._types import Namespace, Role, Tokens
+from radixlib.routing._fleet.dispatch import Dispatcher
+from radixlib.routing._fleet.fleet import Fleet
+from radixlib.routing._fleet.worker import Worker
 from radixlib.routing.breaker import CircuitBreaker
 from radixlib.routing.config import ConfigSource, located, read_config
 from radixlib.routing.flags import config_of_flags
@@ -48,9 +48,10 @@ class Router(Dispatcher):
             raise TypeError(f"clock must be a function that returns seconds, not {clock!r}")
         if circuit_breaker is not None and not isinstance(circuit_breaker, CircuitBreaker):
             raise TypeError(f"circuit_breaker must be a CircuitBreaker or None, not {circuit_breaker!r}")
+        policies = PolicyRegistry(policy, prefill=prefill_policy, decode=decode_policy)
         super().__init__(
             Fleet(
-                PolicyRegistry(policy, prefill=prefill_policy, decode=decode_policy),
+                policies,
                 clock,
                 random.Random(None if seed is None else check_int(seed, "seed", -(2**63))).getrandbits(64),
                 chars_per_token=chars_per_token,
@@ -59,6 +60,7 @@ class Router(Dispatcher):
                 count_event_copies=count_event_copies,
             )
         )
+        self._policies = policies
 
     @classmethod
     def from_config(
@@ -85,8 +87,7 @@ class Router(Dispatcher):
     @property
     def policies(self) -> PolicyRegistry:
         """The policy templates. A policy that is replaced there serves the next request."""
-        registry: PolicyRegistry = self._fleet.registry
-        return registry
+        return self._policies
 
     @property
     def workers(self) -> tuple[Worker, ...]:

@@ -7,12 +7,11 @@ import importlib
 import importlib.machinery
 import itertools
 import pickle
-import pkgutil
+from pathlib import Path
 
 import pytest
 
-import radixlib._core
-import radixlib.cache
+import radixlib
 
 ARGUMENTS = [(), *itertools.product([None, 1, "lru", [1]]), *itertools.product([None, 1, "lru", [1]], repeat=2)]
 ARGUMENTS += [(None,) * 3, (1,) * 3]
@@ -23,10 +22,10 @@ SPECIAL = {"__init__", "__repr__", "__hash__", "__eq__", "__len__", "__enter__",
 
 def compiled_classes():
     modules = set()
-    for package in radixlib._core, radixlib.cache:
-        for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-            if isinstance(importlib.import_module(found.name).__loader__, importlib.machinery.ExtensionFileLoader):
-                modules.add(found.name)
+    package = Path(radixlib.__file__).parent
+    for path in package.rglob(f"*{importlib.machinery.EXTENSION_SUFFIXES[0]}"):
+        name = ".".join(path.relative_to(package.parent).parts).removesuffix(importlib.machinery.EXTENSION_SUFFIXES[0])
+        modules.add(importlib.import_module(name).__name__)
     # Through `object`, since a class marked internal is no attribute of its module.
     classes, unseen = {}, [object]
     while unseen:
@@ -63,7 +62,8 @@ def use_in_every_way(instance):
 
 
 def test_the_walk_finds_internal_classes():
-    assert {"RadixCache", "Lease", "Tenancy", "SlotPool", "Space", "ScoredOrder"} <= {cls.__name__ for cls in CLASSES}
+    expected = {"RadixCache", "Lease", "Allocation", "SlotPool", "Space", "ScoredOrder", "Pool", "DoneScanner"}
+    assert expected <= {cls.__name__ for cls in CLASSES}
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")

@@ -1,7 +1,10 @@
 """The table of fuzz targets. A target takes any bytes, and raises only if it has found a fault."""
 
+import importlib
+import pkgutil
 import random
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -17,7 +20,7 @@ def target(samples=()):
 
 
 def all_targets():
-    """By name. The import is late, so that the fuzzer can instrument it."""
-    from tests.fuzz import calls, readers
-
-    return {name: found for module in (readers, calls) for name, found in vars(module).items() if type(found) is Target}
+    """By name, from every module of this folder. The import is late, so that the fuzzer can instrument it."""
+    names = [found.name for found in pkgutil.iter_modules([str(Path(__file__).parent)])]
+    modules = [importlib.import_module(f"tests.fuzz.{name}") for name in names if not name.startswith(("_", "test_"))]
+    return {name: found for module in modules for name, found in vars(module).items() if type(found) is Target}

@@ -1,4 +1,4 @@
-from radixlib.cache.eviction.learned import LearnedOrder
+from radixlib.cache.eviction._adaptive.order import AdaptiveOrder
 from radixlib.cache.eviction.policy import EvictionPolicy, register_eviction_policy
 
 
@@ -6,5 +6,5 @@ from radixlib.cache.eviction.policy import EvictionPolicy, register_eviction_pol
 class Adaptive(EvictionPolicy):
     """Learns which kinds of prefix come back and when, and evicts what promises the fewest hits for its stay."""
 
-    def _new_order(self) -> LearnedOrder:
-        return LearnedOrder()
+    def _new_order(self) -> AdaptiveOrder:
+        return AdaptiveOrder()

@@ -1,12 +1,12 @@
 """The base class of eviction policies, and their names."""
 
 from collections.abc import Callable, Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from radixlib._specs import PolicyCatalog, PolicyClass
-from radixlib.cache.eviction.scored import ScoredOrder
-from radixlib.cache.node import Node
-from radixlib.cache.store import Order
+from radixlib.cache._store.node import Node
+from radixlib.cache._store.store import Order
+from radixlib.cache.eviction._orders.scored import ScoredOrder
 
 
 class EvictionPolicy:
@@ -26,7 +26,7 @@ class EvictionPolicy:
         return ScoredOrder(self)
 
 
-EvictionSpec: TypeAlias = str | Mapping[str, object] | EvictionPolicy
+EvictionSpec: TypeAlias = str | Mapping[str, Any] | EvictionPolicy
 
 _CATALOG = PolicyCatalog("eviction policy", EvictionPolicy)
 

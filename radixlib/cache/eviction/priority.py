@@ -1,5 +1,5 @@
+from radixlib.cache.eviction._orders.ranked import RankedOrder
 from radixlib.cache.eviction.policy import EvictionPolicy, register_eviction_policy
-from radixlib.cache.eviction.ranked import RankedOrder
 
 
 @register_eviction_policy("priority")

@@ -1,6 +1,6 @@
 from radixlib._core.arguments import check_int, check_number
+from radixlib.cache.eviction._orders.segmented import SegmentedOrder
 from radixlib.cache.eviction.policy import EvictionPolicy, register_eviction_policy
-from radixlib.cache.eviction.segmented import SegmentedOrder
 
 
 @register_eviction_policy("slru")

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from radixlib._core.arguments import check_number
-from radixlib._core.pool import Selector
-from radixlib._core.selectors import affinity
 from radixlib._types import Role
+from radixlib.routing._fleet.pool import Selector
+from radixlib.routing._selectors import affinity
 from radixlib.routing.policies._indexed import IndexedPolicy
 from radixlib.routing.policy import register_routing_policy
 

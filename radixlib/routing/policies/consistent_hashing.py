@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from radixlib._core.pool import Selector
-from radixlib._core.selectors import keyed
 from radixlib._types import Role
+from radixlib.routing._fleet.pool import Selector
+from radixlib.routing._selectors import keyed
 from radixlib.routing.policy import RoutingPolicy, register_routing_policy
 
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from radixlib._core.arguments import check_number
-from radixlib._core.pool import Selector
-from radixlib._core.selectors import delay, load
 from radixlib._types import Role
+from radixlib.routing._fleet.pool import Selector
+from radixlib.routing._selectors import least_delay, load
 from radixlib.routing.policies._indexed import IndexedPolicy
 from radixlib.routing.policy import register_routing_policy
 
@@ -33,4 +33,4 @@ class LeastDelay(IndexedPolicy):
         if role == "decode":
             return load.FewestRoutes()
         decode_weight = self.decode_weight if role == "regular" else 0
-        return delay.LeastDelay(self.block_size, self._max_size, self.prefill_rate, decode_weight)
+        return least_delay.LeastDelay(self.block_size, self._max_size, self.prefill_rate, decode_weight)

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import ClassVar, Self, cast
 
 from radixlib._core.arguments import check_int, check_number
-from radixlib._core.pool import Selector
-from radixlib._core.route import Route
-from radixlib._core.selectors import keyed
-from radixlib._core.worker import Worker
 from radixlib._specs import unknown_name
 from radixlib._types import Role
+from radixlib.routing._fleet.pool import Selector
+from radixlib.routing._fleet.route import Route
+from radixlib.routing._fleet.worker import Worker
+from radixlib.routing._selectors import keyed
 from radixlib.routing.policy import RoutingPolicy, RoutingPolicySpec, build_policy, register_routing_policy
 
 MODES = ("random", "min_load", "min_group")

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from radixlib._core.arguments import check_int, check_number
-from radixlib._core.keys import MAX_PROMPT_LENGTH
-from radixlib._core.pool import Selector
-from radixlib._core.selectors import keyed
+from radixlib._core.ids import MAX_PROMPT_LENGTH
 from radixlib._types import Role
+from radixlib.routing._fleet.pool import Selector
+from radixlib.routing._selectors import keyed
 from radixlib.routing.policy import RoutingPolicy, register_routing_policy
 
 

@@ -1,7 +1,0 @@
-from typing_extensions import disjoint_base
-
-@disjoint_base
-class Deferred: ...
-
-@disjoint_base
-class Gate: ...

@@ -1,7 +1,0 @@
-from typing import final
-
-@final
-class Holdings: ...
-
-@final
-class Matches: ...

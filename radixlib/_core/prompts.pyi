@@ -1,9 +1,0 @@
-from typing import final
-
-@final
-class Prompt: ...
-
-@final
-class Symbols: ...
-
-def digest_text(text: str) -> int: ...

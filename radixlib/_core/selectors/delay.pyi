@@ -1,7 +1,0 @@
-from typing import Self, final
-
-from radixlib._core.pool import Selector
-
-@final
-class LeastDelay(Selector):
-    def __new__(cls, block_size: int, max_size: int, prefill_rate: float, decode_weight: float) -> Self: ...

@@ -1,0 +1,1 @@
+"""A whole cache, and its two algorithms: match and insert."""

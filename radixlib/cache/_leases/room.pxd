@@ -1,0 +1,14 @@
+from radixlib._core.tree cimport Position
+from radixlib.cache._cache.layered cimport Amounts, LayeredCache
+
+
+# What is free or evictable in a manager.
+cdef Amounts available(LayeredCache cache) noexcept
+# What stops being evictable once a lease holds `end`.
+cdef Amounts taken_by_holding(LayeredCache cache, Position end) noexcept
+
+# Raises CapacityError unless `wanted` can be had, with `aside` of what is available left untouched. Then runs the
+# policy's callbacks if it will take an eviction. Changes nothing.
+cdef int admit(LayeredCache cache, Amounts wanted, Amounts aside) except -1
+# Evicts until `wanted` is free. Raises CapacityError if that has to wait for a write-back, which it starts.
+cdef int free_up(LayeredCache cache, Amounts wanted) except -1

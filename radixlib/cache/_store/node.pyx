@@ -1,0 +1,103 @@
+"""Checked handles on the end of a prefix."""
+
+cimport cython
+
+from radixlib._core.arguments cimport brief
+from radixlib.cache._store.store cimport CacheNode
+
+from radixlib.errors import StaleNodeError
+
+
+@cython.final
+@cython.freelist(16)
+cdef class Node:
+    """A read-only handle on the end of a cached prefix.
+
+    It survives splits. Once that end is evicted or the cache is reset, any use raises `StaleNodeError`.
+    """
+
+    def __init__(self):
+        raise TypeError("a Node comes from match_prefix or insert")
+
+    cdef void point_at(self, NodeId node) noexcept:
+        self.id, self.serial = node, self.store.at(node).link.serial
+        self.departures, self.any_tier = self.store.at(node).departures, self.store.on_host_only(node)
+
+    @property
+    def depth(self):
+        """Tokens from the root to this end."""
+        return snapshot(self).link.depth * self.store.page_size
+
+    @property
+    def hit_count(self):
+        """The number of requests that used this node."""
+        return snapshot(self).hit_count
+
+    @property
+    def locked(self):
+        """Whether a lock, lease or transfer covers this node."""
+        return snapshot(self).pins > 0
+
+    @property
+    def priority(self):
+        """The highest priority that an insert through this node had."""
+        return snapshot(self).priority
+
+    @property
+    def last_access(self):
+        """The logical time of the last match or insert that used this node."""
+        return snapshot(self).last_access
+
+    @property
+    def created(self):
+        """The logical time of the insert that stored this node."""
+        return snapshot(self).created
+
+    def __eq__(self, other):
+        if not isinstance(other, Node):
+            return NotImplemented
+        return self.store is (<Node>other).store and self.serial == (<Node>other).serial
+
+    def __hash__(self):
+        return self.serial
+
+    def __repr__(self):
+        try:
+            return f"Node(depth={self.depth}, hit_count={self.hit_count}, locked={self.locked})"
+        except StaleNodeError:
+            return "Node(stale)"
+
+
+cdef CacheNode snapshot(Node handle) except *:
+    cdef Store store = handle.store
+    if store is None:
+        raise StaleNodeError("this Node belongs to no cache")
+    # An eviction policy reads nodes from inside the cache's own call.
+    cdef bint outside = not store.mutex.held_by_me()
+    if outside:
+        store.mutex.acquire()
+    try:
+        return store.at(resolve(store, handle, "node"))[0]
+    finally:
+        if outside:
+            store.mutex.release()
+
+
+cdef Node handle_on(Store store, NodeId node):
+    cdef Node handle = Node.__new__(Node)
+    handle.store = store
+    handle.point_at(node)
+    return handle
+
+
+cdef NodeId resolve(Store store, object handle, str name) except -1:
+    if type(handle) is not Node:
+        raise TypeError(f"{name} must be a Node, such as match.node, not {brief(handle)}")
+    cdef Node node = <Node>handle
+    if node.store is not store:
+        raise StaleNodeError(f"{name} belongs to another cache")
+    if node.id >= store.tree.used or store.at(node.id).link.serial != node.serial:
+        raise StaleNodeError(f"{name} is stale: its end was evicted, or the cache was reset")
+    if not node.any_tier and store.at(node.id).departures != node.departures:
+        raise StaleNodeError(f"{name} is stale: its end was evicted from the device")
+    return node.id

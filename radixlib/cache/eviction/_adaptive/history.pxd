@@ -1,0 +1,42 @@
+cimport cython
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t
+
+from radixlib._core.heap cimport Heap
+from radixlib._core.spans cimport Span
+from radixlib._core.tree cimport NodeId, Tree
+from radixlib.cache.eviction._adaptive.hazards cimport Hazards
+from radixlib.cache.eviction._adaptive.scan_detector cimport ScanDetector
+
+
+# The kinds of a stretch of pages: `known` up to depth `known_until`, and `fresh` beyond it.
+cdef struct Kinds:
+    int32_t known_until
+    uint8_t known
+    uint8_t fresh
+
+
+# Recent requests, cached or not, as a tree of digests. It sorts each request's pages into kinds, and tells `hazards`
+# how long each kind waits for its next use, and `scans` how many pages are new.
+@cython.final
+cdef class History:
+    cdef Hazards hazards
+    cdef ScanDetector scans
+    cdef Tree tree
+    cdef size_t offset
+    cdef Heap leaves
+    cdef Span digests
+    cdef Py_ssize_t page_size
+    cdef int64_t clock         # requests so far
+    cdef Py_ssize_t pages      # that it remembers
+    cdef double typical_pages  # of a request
+    cdef double typical_wait   # of a request that continues another
+    cdef int64_t returns       # such requests so far
+    cdef NodeId swept
+    cdef NodeId cursor         # on the last request's path; see `kind_at`
+
+    # Counts a request of which `cached` pages are in the cache. Returns the kinds of its deepest pages.
+    cdef Kinds record(self, object namespace, const uint32_t* words, Py_ssize_t pages, Py_ssize_t cached) except *
+    # The kind of the last request's page that ends at `depth`. Ask for ever smaller depths.
+    cdef int kind_at(self, Py_ssize_t depth, int deepest) noexcept
+    cdef void forget_beyond(self, Py_ssize_t pages, Py_ssize_t nodes) noexcept
+    cdef size_t bytes_used(self) noexcept

@@ -1,0 +1,219 @@
+"""What `adaptive` remembers of past requests.
+
+A prompt is digested in segments that double in length with each octave of depth. So nothing depends on the page size
+or on how much text a token stands for, and a prompt of any length takes a few hundred digests at most.
+"""
+
+cimport cython
+from libc.stdint cimport uint64_t
+
+from radixlib._core.kernels cimport digest_blocks
+from radixlib._core.spans cimport span_free, span_reserve
+from radixlib._core.tree cimport NO_NODE, ROOT, Position, TreeNode
+from radixlib.cache.eviction._adaptive.hazards cimport GROUPS, KINDS_PER_GROUP
+from radixlib.cache.eviction._adaptive.scan_detector cimport add_first_return, add_new_pages
+
+
+cdef enum:
+    SEGMENTS = 32        # in an octave
+    SWEEP = 32           # runs whose wait is booked on each request
+    REFIT_INTERVAL = 32  # requests
+    MEMORY = 5000        # the fewest requests over which evidence fades
+    OFTEN = 16           # uses, beyond which the count tells nothing more
+
+
+# Pages that were last used by the same request and have the same kind.
+cdef struct UseRecord:
+    int64_t used_at
+    int64_t booked_until
+    float weight  # its share of the pages of that kind in that request, so that long prompts do not outvote short ones
+    int32_t uses
+    int32_t kind
+    uint32_t arrival  # see `ScanDetector`
+
+
+# Of one request, measured against the recent traffic.
+cdef struct Traits:
+    int growth        # the size class of its new pages
+    int pace          # the size class of the wait since its deepest known pages were last used
+    int earlier_uses  # of those pages
+
+
+cdef inline Py_ssize_t pages_in(Py_ssize_t segments) noexcept:
+    return segments if segments < 2 * SEGMENTS else (SEGMENTS + segments % SEGMENTS) << (segments // SEGMENTS - 1)
+
+
+@cython.final
+cdef class History:
+    def __cinit__(self, Py_ssize_t page_size):
+        self.page_size = page_size
+        self.hazards = Hazards()
+        self.tree = Tree(1)
+        self.offset = self.tree.claim(sizeof(UseRecord))
+        self.leaves = self.tree.new_heap()
+
+    def __dealloc__(self):
+        span_free(&self.digests)
+
+    cdef Kinds record(self, object namespace, const uint32_t* words, Py_ssize_t pages, Py_ssize_t cached) except *:
+        digest(self, words, pages)
+        cdef Position reached = self.tree.descend(ROOT, namespace, self.digests.data, self.digests.length)
+        cdef NodeId known = cut(self, reached), end = known
+        if reached.depth < <int32_t>self.digests.length:
+            end = self.tree.add_leaf(known, namespace, self.digests.data + reached.depth,
+                                     self.digests.length - reached.depth)
+            self.pages += pages_of(self, end)
+            self.leaves.discard(known)
+        self.clock += 1
+        self.typical_pages += (pages - self.typical_pages) / min(self.clock, 1024)
+
+        cdef Py_ssize_t known_pages = max(cached, pages_in(reached.depth))
+        if run_at(self, known).uses == 1:
+            add_first_return(&self.scans, pages_of(self, known), run_at(self, known).arrival)
+        add_new_pages(&self.scans, pages - known_pages)
+        if end != known:
+            run_at(self, end).arrival = self.scans.new_pages
+        renew_path(self, end, traits_of(self, known, pages - known_pages))
+        if end != ROOT and self.tree.at(end).first_child == NO_NODE:
+            self.leaves.put(end, self.clock, 0)
+        learn(self)
+        self.cursor = known
+        cdef int fresh = run_at(self, end).kind if end != ROOT else 0
+        return Kinds(known_pages, run_at(self, known).kind if known != ROOT else fresh, fresh)
+
+    cdef int kind_at(self, Py_ssize_t depth, int deepest) noexcept:
+        if self.cursor == ROOT:
+            return deepest
+        while pages_in(self.tree.at(self.tree.at(self.cursor).parent).depth) >= depth:
+            self.cursor = self.tree.at(self.cursor).parent
+        return run_at(self, self.cursor).kind
+
+    cdef void forget_beyond(self, Py_ssize_t pages, Py_ssize_t nodes) noexcept:
+        cdef NodeId leaf, parent
+        while self.pages > pages or self.tree.node_count > nodes:
+            leaf = self.leaves.first()
+            parent = self.tree.at(leaf).parent
+            book_wait(self, run_at(self, leaf))
+            self.pages -= pages_of(self, leaf)
+            self.leaves.discard(leaf)
+            self.tree.trim(leaf, self.tree.at(leaf).length)
+            if parent != ROOT and self.tree.at(parent).first_child == NO_NODE:
+                self.leaves.put(parent, run_at(self, parent).used_at, 0)
+
+    cdef size_t bytes_used(self) noexcept:
+        return self.tree.bytes_used()
+
+
+cdef inline UseRecord* run_at(History history, NodeId node) noexcept:
+    return <UseRecord*>history.tree.claimed(node, history.offset)
+
+
+cdef inline Py_ssize_t pages_of(History history, NodeId node) noexcept:
+    cdef TreeNode* record = history.tree.at(node)
+    return pages_in(record.depth) - pages_in(record.depth - record.length)
+
+
+cdef int digest(History history, const uint32_t* words, Py_ssize_t pages) except -1:
+    cdef uint64_t digests[2 * SEGMENTS]
+    cdef Py_ssize_t i, segment = 1, count = min(pages, 2 * SEGMENTS)
+    cdef Span* out = &history.digests
+    out.length = 0
+    while count:
+        span_reserve(out, count)
+        if segment * history.page_size == 1:
+            for i in range(count):
+                digests[i] = words[i]
+        else:
+            digest_blocks(words, 4 * segment * history.page_size, count, digests)
+        for i in range(count):
+            out.data[out.length + i] = <uint32_t>digests[i]
+        out.length += count
+        words += count * segment * history.page_size
+        pages -= count * segment
+        segment *= 2
+        count = min(pages // segment, SEGMENTS)
+    return 0
+
+
+cdef NodeId cut(History history, Position position) except -1:
+    if position.within == history.tree.at(position.node).length:
+        return position.node
+    cdef float pages = pages_of(history, position.node)
+    cdef NodeId upper = history.tree.split(position.node, position.within)
+    run_at(history, upper).weight *= pages_of(history, upper) / pages
+    run_at(history, position.node).weight -= run_at(history, upper).weight
+    return upper
+
+
+cdef inline int size_class(double size, double unit, int most) noexcept:
+    """0 below `unit`, and one more for each doubling."""
+    cdef int doublings = 0
+    while doublings < most and size >= unit:
+        unit *= 2
+        doublings += 1
+    return doublings
+
+
+cdef Traits traits_of(History history, NodeId known, Py_ssize_t new_pages) noexcept:
+    cdef UseRecord* last = run_at(history, known)
+    cdef int64_t wait = history.clock - last.used_at
+    if 0 < last.uses < OFTEN:
+        history.returns += 1
+        history.typical_wait += (wait - history.typical_wait) / min(history.returns, 1024)
+    cdef int growth = size_class(new_pages, history.typical_pages / 12, 7)
+    return Traits(growth, size_class(wait, history.typical_wait / 2, 2), last.uses)
+
+
+cdef int kind_of(int uses, const Traits* request) noexcept:
+    """The group is by how often the pages were used before, and the variant by what this request is like."""
+    cdef int group, variant = 3 * ((request.growth > 1) + (request.growth > 2))
+    if uses >= OFTEN:
+        group, variant = GROUPS - 1, 0
+    elif uses:
+        group, variant = 2 + (uses > 1) + (uses > 2) + (uses > 4), variant + request.pace
+    elif 0 < request.earlier_uses < OFTEN:  # a conversation's next turn, not a new one behind a common system prompt
+        group, variant = 1, variant + (request.earlier_uses > 1) + (request.earlier_uses > 3)
+    else:
+        group, variant = 0, request.growth
+    return group * KINDS_PER_GROUP + variant
+
+
+cdef void renew_path(History history, NodeId node, Traits request) noexcept:
+    """Book the hit on each run of the path, and start its next wait under its new kind."""
+    cdef Tree tree = history.tree
+    cdef NodeId first
+    cdef UseRecord* run
+    cdef int kind
+    cdef float total
+    while node != ROOT:
+        first, total = node, 0
+        kind = kind_of(run_at(history, node).uses, &request)
+        while node != ROOT and kind == kind_of(run_at(history, node).uses, &request):
+            total += pages_of(history, node)
+            node = tree.at(node).parent
+        while first != node:
+            run = run_at(history, first)
+            if run.uses:
+                book_wait(history, run)
+                history.hazards.came_back(run.kind, run.weight, history.clock - run.used_at)
+            run.used_at = run.booked_until = history.clock
+            run.weight, run.uses, run.kind = pages_of(history, first) / total, min(run.uses + 1, OFTEN), kind
+            first = tree.at(first).parent
+
+
+cdef inline void book_wait(History history, UseRecord* run) noexcept:
+    history.hazards.waited(run.kind, run.weight, run.booked_until - run.used_at, history.clock - run.used_at)
+    run.booked_until = history.clock
+
+
+cdef void learn(History history) noexcept:
+    """Runs that never come back are evidence too, so each request books the wait of a few, in turn."""
+    cdef Tree tree = history.tree
+    for _ in range(min(SWEEP, tree.used - 1)):
+        history.swept = history.swept + 1 if history.swept + 1 < tree.used else 1
+        if tree.at(history.swept).serial:
+            book_wait(history, run_at(history, history.swept))
+    if history.clock % REFIT_INTERVAL == 0:
+        history.hazards.refit(1 - REFIT_INTERVAL / <double>max(<Py_ssize_t>MEMORY, tree.node_count))
+    elif history.clock < 4 * REFIT_INTERVAL and history.clock % 4 == 0:
+        history.hazards.refit(1)

@@ -1,0 +1,6 @@
+from typing import final
+
+from radixlib.cache._store.store import Order
+
+@final
+class AdaptiveOrder(Order): ...

@@ -1,0 +1,1 @@
+"""The compiled orders in which the policies keep a cache's leaves."""

@@ -1,6 +1,0 @@
-from typing import final
-
-from radixlib.cache.store import Order
-
-@final
-class LearnedOrder(Order): ...

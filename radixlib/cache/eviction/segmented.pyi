@@ -1,7 +1,0 @@
-from typing import Self, final
-
-from radixlib.cache.eviction.ranked import HeapOrder
-
-@final
-class SegmentedOrder(HeapOrder):
-    def __new__(cls, threshold: int, fraction: float) -> Self: ...

@@ -1,0 +1,1 @@
+"""The compiled router: its workers and pools, and the path of a request through them."""

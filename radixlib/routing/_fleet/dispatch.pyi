@@ -1,0 +1,27 @@
+from collections.abc import Iterable
+from typing import NoReturn
+
+from typing_extensions import disjoint_base
+
+from radixlib._types import Namespace, Tokens
+from radixlib.routing._fleet.fleet import Fleet
+from radixlib.routing._fleet.route import Route
+from radixlib.routing._fleet.worker import Worker
+
+@disjoint_base
+class Dispatcher:
+    def __init__(self, fleet: Fleet) -> None: ...
+    def __reduce__(self) -> NoReturn: ...
+    @property
+    def _fleet(self) -> Fleet: ...
+    def route(
+        self,
+        prompt: str | Tokens,
+        model: str | None = None,
+        namespace: Namespace = None,
+        routing_key: str | None = None,
+        exclude: Iterable[str] = (),
+    ) -> Route: ...
+    def _explain(
+        self, prompt: object, model: object, namespace: object, routing_key: object, exclude: object
+    ) -> list[tuple[Worker, int, int, float]]: ...

@@ -1,0 +1,51 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+from radixlib.routing._fleet.guard cimport Guard
+from radixlib.routing._fleet.pool cimport Binding, Pool, Request, Settings
+from radixlib.routing._fleet.worker cimport Worker
+
+
+# The pools of one model.
+@cython.final
+cdef class Deployment:
+    cdef Pool prompt_pool  # regular or prefill workers
+    cdef Pool decode_pool  # None unless the pools are split
+    cdef bint is_split
+
+
+# Where pools get their policies. `PolicyRegistry` fills it in.
+cdef class PolicySource:
+    cdef object revision  # another object after each change of policy
+
+    # `current` if it is a clone of the policy that now serves this pool, or else a new one.
+    cpdef Binding _binding(self, model, role, Binding current)
+    cpdef _worker_joined(self, model)
+    cpdef _worker_left(self, model)
+
+
+cdef struct Totals:
+    int64_t load
+    int64_t routes
+    int64_t failures
+    int64_t input_tokens
+    int64_t matched_tokens
+
+
+# A router's workers. Its Python methods take the mutex themselves.
+@cython.final
+cdef class Fleet(Guard):
+    cdef Settings settings
+    cdef PolicySource policies
+    cdef object revision   # of the policies, when the pools were last bound to them
+    cdef dict workers      # by URL
+    cdef dict deployments  # by model
+    cdef set draining
+    cdef Request request
+    cdef Totals totals
+
+    # `enter`, and then follow any change of policy.
+    cdef int enter_bound(self) except -1
+    cdef Worker find(self, object url)
+    # A removed worker has one route fewer.
+    cdef void note_drained(self, Worker worker) noexcept

@@ -1,0 +1,7 @@
+from typing_extensions import disjoint_base
+
+@disjoint_base
+class Deferred: ...
+
+@disjoint_base
+class Guard: ...

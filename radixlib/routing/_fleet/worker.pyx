@@ -1,0 +1,191 @@
+"""One engine behind a router: who it is, and what it has been asked to do."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+
+cimport cython
+from libc.math cimport INFINITY
+
+from radixlib._core.arguments cimport brief, check_int
+from radixlib.routing._fleet.circuit cimport CLOSED, OPEN, breaker_wake
+
+
+cdef Py_ssize_t MAX_NAME_LENGTH = 4096
+cdef int64_t MAX_CAPACITY = 1LL << 40
+# The share of a KV cache of unknown capacity that one request is taken to fill.
+cdef double USAGE_PER_ROUTE = 0.01
+
+ROLES = ("regular", "prefill", "decode")
+
+
+@cython.final
+cdef class Worker:
+    """A live, read-only view of one worker. `Router.add_worker` makes it.
+
+    `url`, `model`, `bootstrap_port` and `metadata` are as they were given. A `url` of the form `base@3` is one
+    data-parallel rank: requests go to `base_url`, with `rank`. Otherwise `base_url` is `url` and `rank` is None.
+    """
+
+    def __init__(self):
+        raise TypeError("a Worker comes from Router.add_worker")
+
+    def __reduce__(self):
+        raise TypeError("a Worker cannot be copied or pickled")
+
+    def __repr__(self):
+        return f"<Worker {self.url!r} role={self.role!r} load={self.open_routes}>"
+
+    @property
+    def role(self):
+        """"regular", "prefill" or "decode"."""
+        return role_name(self.kind)
+
+    @property
+    def capacity(self):
+        """The size of its KV cache in tokens, or None."""
+        return self.kv_tokens if self.kv_tokens else None
+
+    @property
+    def healthy(self):
+        """What `Router.set_healthy` last said; True at first."""
+        return self.is_healthy
+
+    @property
+    def load(self):
+        """Its open routes."""
+        catch_up(self)
+        return self.open_routes
+
+    @property
+    def pending_tokens(self):
+        """The uncached prompt tokens of its routes that have had no first token yet."""
+        catch_up(self)
+        return self.prefill_work
+
+    @property
+    def kv_usage(self):
+        """The reported share of its KV cache that is in use, or None without a fresh report."""
+        catch_up(self)
+        return self.usage.value if self.is_fresh(&self.usage) else None
+
+    @property
+    def state(self):
+        """"ready", "unhealthy", "circuit_open", "circuit_half_open", "draining" or "removed"."""
+        catch_up(self)
+        cdef Breaker breaker = self.breaker
+        breaker_wake(&breaker, self.guard.now)
+        if self.pool is None:
+            return "draining" if self.open_routes else "removed"
+        if not self.is_healthy:
+            return "unhealthy"
+        if breaker.circuit == CLOSED:
+            return "ready"
+        return "circuit_open" if breaker.circuit == OPEN else "circuit_half_open"
+
+    cdef void charge(self, Charge* charge) noexcept:
+        charge.is_open = True
+        self.open_routes += 1
+        self.open_tokens += charge.tokens
+        self.last_routed = charge.stamp
+        top_up_queue(self, charge, 1)
+        top_up_usage(self, charge, 1)
+        if self.kind == DECODE:
+            return
+        charge.in_prefill, charge.older, charge.newer = True, self.last_prefill, NULL
+        if self.last_prefill != NULL:
+            self.last_prefill.newer = charge
+        else:
+            self.first_prefill = charge
+        self.last_prefill = charge
+        self.prefills += 1
+        self.prefill_tokens += charge.tokens
+        self.prefill_work += charge.uncached
+
+    cdef void end_prefill(self, Charge* charge) noexcept:
+        if not charge.in_prefill:
+            return
+        charge.in_prefill = False
+        if charge.older != NULL:
+            charge.older.newer = charge.newer
+        else:
+            self.first_prefill = charge.newer
+        if charge.newer != NULL:
+            charge.newer.older = charge.older
+        else:
+            self.last_prefill = charge.older
+        self.prefills -= 1
+        self.prefill_tokens -= charge.tokens
+        self.prefill_work -= charge.uncached
+
+    cdef void discharge(self, Charge* charge) noexcept:
+        self.end_prefill(charge)
+        if charge.is_open:
+            charge.is_open = False
+            self.open_routes -= 1
+            self.open_tokens -= charge.tokens
+            top_up_usage(self, charge, -1)
+
+    cdef void refund(self, const Charge* charge) noexcept:
+        top_up_queue(self, charge, -1)
+
+    cdef double queued_now(self) noexcept:
+        return self.queued.value + self.queued.tokens_since
+
+    cdef double usage_now(self) noexcept:
+        if self.kv_tokens:
+            return self.usage.value + <double>self.usage.tokens_since / self.kv_tokens
+        return self.usage.value + self.usage.routes_since * USAGE_PER_ROUTE
+
+
+cdef inline int catch_up(Worker worker) except -1:
+    if worker.guard is None:
+        raise TypeError("a Worker comes from Router.add_worker")
+    return worker.guard.catch_up()
+
+
+cdef inline void top_up_queue(Worker worker, const Charge* charge, int sign) noexcept:
+    if charge.stamp > worker.queued.stamp:
+        worker.queued.tokens_since += sign * max(1, charge.uncached)
+
+
+cdef inline void top_up_usage(Worker worker, const Charge* charge, int sign) noexcept:
+    """A route takes memory only while it is open. Counting all that were sent would make every busy worker full."""
+    if charge.stamp > worker.usage.stamp:
+        worker.usage.tokens_since += sign * max(1, charge.tokens)
+        worker.usage.routes_since += sign
+
+
+cdef str role_name(Role role):
+    return "regular" if role == REGULAR else "prefill" if role == PREFILL else "decode"
+
+
+cpdef object check_name(object value, str name, bint optional=False):
+    if value is None and optional:
+        return None
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a str{' or None' if optional else ''}, not {brief(value)}")
+    value = str.__str__(value)
+    if len(<str>value) > MAX_NAME_LENGTH:
+        raise ValueError(f"{name} is longer than the limit of {MAX_NAME_LENGTH:,} characters: {brief(value)}")
+    return value
+
+
+cdef Worker new_worker(Guard guard, str url, object role, object model, object capacity, object port, object metadata):
+    cdef Worker worker = Worker.__new__(Worker)
+    if not url.strip():
+        raise ValueError(f"url must not be blank, not {url!r}")
+    if check_name(role, "role") not in ROLES:
+        raise ValueError(f"role must be 'regular', 'prefill' or 'decode', not {brief(role)}")
+    if metadata is not None and not isinstance(metadata, Mapping):
+        raise TypeError(f"metadata must be a mapping or None, not {brief(metadata)}")
+    base, _, rank = url.rpartition("@")
+    has_rank = base and rank.isascii() and rank.isdigit() and len(rank) < 10
+    worker.url, worker.base_url, worker.rank = url, base if has_rank else url, int(rank) if has_rank else None
+    worker.kind = ROLES.index(role)
+    worker.model = check_name(model, "model", True)
+    worker.kv_tokens = 0 if capacity is None else check_int(capacity, "capacity", 1, MAX_CAPACITY)
+    worker.bootstrap_port = None if port is None else check_int(port, "bootstrap_port", 1, 65535)
+    worker.metadata = MappingProxyType({} if metadata is None else dict(metadata))
+    worker.guard, worker.is_healthy = guard, True
+    worker.queued.expires_at = worker.usage.expires_at = -INFINITY
+    return worker

@@ -1,0 +1,75 @@
+cimport cython
+from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
+
+from radixlib.routing._index.block_runs cimport Runs
+from radixlib.routing._index.holdings cimport Matches
+
+
+cdef enum:
+    ON_GPU = 0xFF  # a set of tiers has a byte for each, as a block's `copies` do
+
+
+# Where the block with this hash is: at `index` in a run.
+cdef struct BlockPlace:
+    uint64_t hash
+    int32_t run  # 0 in an empty bucket
+    int32_t index
+
+
+# One worker's blocks by the engine's hash: linear probing, at most five eighths full. All zeros is the empty table.
+cdef struct BlockTable:
+    BlockPlace* buckets
+    size_t capacity
+    size_t size
+    int shift
+
+
+cdef struct AnnouncedWorker:
+    BlockTable table
+    int64_t gpu_tokens
+    int64_t recent_tokens   # that it stored on the GPU; halved now and then, with the next
+    int64_t recent_orphans  # those of them that had no known parent
+    int32_t group           # the one KV cache group that is followed, plus one; 0 until an event names one
+    bint full_attention     # of that group
+
+
+# Counts of blocks since the start.
+cdef struct EventCounts:
+    int64_t stored
+    int64_t removed
+    int64_t repeats
+    int64_t unknown_removals
+    int64_t orphans
+    int64_t refused
+    int64_t other_groups
+
+
+# What each worker says that it holds. Workers are small ints from 0. It has no mutex, and runs no user code.
+@cython.final
+cdef class AnnouncedIndex:
+    cdef Runs runs
+    cdef AnnouncedWorker* holders
+    cdef Py_ssize_t capacity  # workers from here on hold nothing, and have no place in `matches`
+    cdef bint count_copies
+    cdef bint has_namespaces  # whether any event has named one
+    cdef EventCounts counts
+    cdef Matches matches      # of the last `match`, in tokens
+
+    # `events` come from `event_types.check_events`. Only MemoryError is raised; the events before it stand.
+    cdef int apply(self, int32_t worker, list events) except -1
+    # `namespace` comes from `check_namespace`. Returns how many workers match.
+    cdef Py_ssize_t match(self, object namespace, const uint32_t* tokens, Py_ssize_t length, uint32_t tiers) noexcept
+    # Costs only what that worker holds. Its number may be used again.
+    cdef void remove_worker(self, int32_t worker) noexcept
+    cdef dict stats(self)
+    cdef int check(self) except -1
+
+    cdef inline int32_t length_of(self, int32_t worker) noexcept:
+        return self.matches.lengths[worker] if worker < self.capacity else 0
+
+    cdef inline bint misses_blocks_of(self, int32_t worker) noexcept:
+        """Whether a fair part of what the worker stores is out of sight, as below a prefix from before we listened."""
+        return 32 * self.holders[worker].recent_orphans > self.holders[worker].recent_tokens
+
+    cdef inline int64_t gpu_tokens_of(self, int32_t worker) noexcept:
+        return self.holders[worker].gpu_tokens if worker < self.capacity else 0

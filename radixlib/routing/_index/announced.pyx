@@ -1,0 +1,394 @@
+"""What KV events mean: which blocks each worker holds in each tier, and how far a prompt matches them."""
+
+cimport cython
+from libc.string cimport memset
+
+from radixlib._core.event_types cimport GPU, NO_GROUP, BlockRemoved, BlockStored, hashes_of, tokens_of
+from radixlib._core.ids cimport MAX_LENGTH
+from radixlib._core.kernels cimport mismatch
+from radixlib._core.memory cimport allocate_zeroed, deallocate
+from radixlib._core.spans cimport Span
+from radixlib._core.tree cimport ROOT, NodeId, TreeNode
+from radixlib.routing._index.block_runs cimport (
+    NO_RUN,
+    Block,
+    BlockRun,
+    RunId,
+    block_count,
+    blocks_of,
+    depth_after,
+    hash_of,
+)
+from radixlib.routing._index.holdings cimport grow_zeroed
+
+from radixlib.errors import RadixError
+
+
+cdef extern from *:
+    """
+    #if defined(__GNUC__)
+    #define rx_prefetch_entry(address) __builtin_prefetch(address, 1)
+    #else
+    #define rx_prefetch_entry(address) ((void)0)
+    #endif
+    """
+    void prefetch_entry "rx_prefetch_entry"(const void* address) noexcept
+
+
+cdef enum:
+    LOOKAHEAD = 12           # blocks whose buckets are on their way from memory
+    PENDING = -1             # the run of a block that has its bucket and is not yet in the tree
+    RECENT_TOKENS = 1048576  # about one GPU's cache
+
+
+@cython.final
+cdef class AnnouncedIndex:
+    def __cinit__(self, bint count_copies=False):
+        self.runs = Runs()
+        self.matches = Matches()
+        self.count_copies = count_copies
+
+    def __dealloc__(self):
+        cdef Py_ssize_t worker
+        for worker in range(self.capacity):
+            table_free(&self.holders[worker].table)
+        deallocate(self.holders)
+
+    cdef int apply(self, int32_t worker, list events) except -1:
+        if worker >= self.capacity:
+            make_room(self, 2 * <Py_ssize_t>worker + 8)
+        for event in events:
+            if type(event) is BlockStored:
+                store(self, worker, <BlockStored>event)
+            elif type(event) is BlockRemoved:
+                remove(self, &self.holders[worker], <BlockRemoved>event)
+            else:
+                self.remove_worker(worker)
+        return 0
+
+    cdef Py_ssize_t match(self, object namespace, const uint32_t* tokens, Py_ssize_t length, uint32_t tiers) noexcept:
+        cdef NodeId node = ROOT, child
+        cdef TreeNode* record
+        cdef Py_ssize_t depth = 0
+        self.matches.clear()
+        namespace = tree_namespace(namespace)
+        while depth < length:
+            child = self.runs.tree.descend(node, namespace, tokens + depth, 1).node
+            if child == node:
+                break
+            node, record = child, self.runs.tree.at(child)
+            depth += mismatch(record.key.data, tokens + depth, min(<Py_ssize_t>record.length, length - depth))
+            credit_runs(self, self.runs.listed_at(node), depth, tiers)
+            if depth < record.depth:
+                break
+        return self.matches.count
+
+    cdef void remove_worker(self, int32_t worker) noexcept:
+        cdef size_t bucket
+        if worker >= self.capacity:
+            return
+        cdef BlockTable* table = &self.holders[worker].table
+        for bucket in range(table.capacity):
+            if table.buckets[bucket].run and table.buckets[bucket].index == 0:
+                self.runs.shorten(table.buckets[bucket].run, 0)
+        table_free(table)
+        memset(&self.holders[worker], 0, sizeof(AnnouncedWorker))
+
+    cdef dict stats(self):
+        cdef dict stats = self.counts
+        stats["blocks"] = sum([self.holders[worker].table.size for worker in range(self.capacity)])
+        stats["nodes"] = self.runs.tree.node_count
+        return stats
+
+    cdef int check(self) except -1:
+        cdef list blocks = [0] * self.capacity, gpu_tokens = [0] * self.capacity
+        cdef BlockPlace* place
+        cdef BlockRun* run
+        cdef Py_ssize_t number, i
+        self.runs.check()
+        for number in range(NO_RUN + 1, self.runs.used):
+            run = &self.runs.records[number]
+            if block_count(run) == 0:
+                continue
+            for i in range(block_count(run)):
+                place = table_bucket(&self.holders[run.worker].table, hash_of(&blocks_of(run)[i]))
+                if place.run != number or place.index != i:
+                    raise RadixError(f"block {i} of run {number} is not where its hash leads")
+            on_gpu = [blocks_of(run)[i].copies & ON_GPU != 0 for i in range(block_count(run))]
+            if run.gpu_blocks != [*on_gpu, False].index(False) or not blocks_of(run)[block_count(run) - 1].copies:
+                raise RadixError(f"run {number} miscounts its blocks on the GPU, or ends with one that is gone")
+            blocks[run.worker] += block_count(run)
+            gpu_tokens[run.worker] += sum(on_gpu) * run.block_size
+        for i in range(self.capacity):
+            if blocks[i] != self.holders[i].table.size or gpu_tokens[i] != self.holders[i].gpu_tokens:
+                raise RadixError(f"worker {i} miscounts its blocks")
+        return 0
+
+
+cdef int make_room(AnnouncedIndex index, Py_ssize_t capacity) except -1:
+    index.matches.reserve(capacity)
+    index.holders = <AnnouncedWorker*>grow_zeroed(index.holders, index.capacity, capacity, sizeof(AnnouncedWorker))
+    index.capacity = capacity
+    return 0
+
+
+cdef inline object tree_namespace(object namespace):
+    """No adapter and no salt is no namespace."""
+    if type(namespace) is tuple and len(<tuple>namespace) == 2:
+        if (<tuple>namespace)[0] is None and (<tuple>namespace)[1] is None:
+            return None
+    return namespace
+
+
+# Matching
+
+
+cdef void credit_runs(AnnouncedIndex index, const Span* listed, Py_ssize_t depth, uint32_t tiers) noexcept:
+    """Moves each worker's length on over its whole blocks up to `depth`, where it has no gap before them."""
+    cdef BlockRun* run
+    cdef Py_ssize_t blocks, before
+    cdef size_t i
+    for i in range(listed.length):
+        run = &index.runs.records[listed.data[i]]
+        before = index.matches.lengths[run.worker]
+        if before < run.start:
+            continue
+        if tiers == ON_GPU:
+            blocks = run.gpu_blocks
+        else:
+            blocks = (before - run.start) // run.block_size
+            while blocks < block_count(run) and depth_after(run, blocks) < depth:
+                if not blocks_of(run)[blocks].copies & tiers:
+                    break
+                blocks += 1
+        if depth_after(run, blocks) > depth:
+            blocks = <uint32_t>(depth - run.start) // <uint32_t>run.block_size
+        index.matches.note(run.worker, depth_after(run, blocks))
+
+
+# Storing
+
+
+cdef bint follows_group(AnnouncedIndex index, int32_t worker, BlockStored event) noexcept:
+    """A hybrid model announces each hash once for each group of layers, and its groups evict on their own.
+
+    One group is followed: the first with full attention, since only that has a whole prefix, and till then the first.
+    """
+    cdef AnnouncedWorker* holder = &index.holders[worker]
+    if event.group_index == NO_GROUP or event.group_index == holder.group - 1:
+        return True
+    if holder.group:
+        if holder.full_attention or not event.full_attention or len(event.tokens) == 0:
+            return False
+        index.remove_worker(worker)
+    holder.group, holder.full_attention = event.group_index + 1, event.full_attention and len(event.tokens) != 0
+    return True
+
+
+cdef int store(AnnouncedIndex index, int32_t worker, BlockStored event) except -1:
+    cdef BlockTable* table = &index.holders[worker].table
+    cdef const uint64_t* hashes = hashes_of(event)
+    cdef BlockPlace last = BlockPlace(0, NO_RUN, -1), known
+    cdef bint placed = len(event.tokens) != 0  # whether new blocks have tokens, and a known block or the root before
+    cdef Py_ssize_t i, end
+    if not follows_group(index, worker, event):
+        index.counts.other_groups += event.count
+        return 0
+    table_reserve(table, event.count)
+    if tree_namespace(event.namespace) is not None:
+        index.has_namespaces = True
+    cdef int64_t orphans_before = index.counts.orphans
+    for i in range(min(event.count, <Py_ssize_t>LOOKAHEAD)):
+        table_prefetch(table, hashes[i])
+    if event.has_parent:
+        for i in range(event.count):
+            if hashes[i] == event.parent:
+                index.counts.refused += event.count
+                return 0
+        last = table_bucket(table, event.parent)[0]
+        placed = placed and last.run != NO_RUN
+
+    i = 0
+    while i < event.count:
+        known = table_bucket(table, hashes[i])[0]
+        if placed:
+            end = depth_after_place(index, last) + event.block_size
+            # A hash stands for a whole prefix, so it cannot be at two depths.
+            if end > MAX_LENGTH or (known.run != NO_RUN and depth_after_place(index, known) != end):
+                index.counts.refused += event.count - i
+                return 0
+        if known.run != NO_RUN:
+            add_copy(index, &index.runs.records[known.run], known.index, event.tier_index)
+            last, placed = known, len(event.tokens) != 0
+            i += 1
+        elif placed:
+            i += add_new_blocks(index, worker, event, i, &last)
+        else:
+            index.counts.orphans += 1
+            i += 1
+    if event.tier_index == GPU:
+        note_stored(&index.holders[worker], event, index.counts.orphans - orphans_before)
+    return 0
+
+
+cdef inline void note_stored(AnnouncedWorker* holder, BlockStored event, int64_t orphans) noexcept:
+    holder.recent_tokens += event.count * event.block_size
+    holder.recent_orphans += orphans * event.block_size
+    while holder.recent_tokens > RECENT_TOKENS:
+        holder.recent_tokens >>= 1
+        holder.recent_orphans >>= 1
+
+
+cdef inline Py_ssize_t depth_after_place(AnnouncedIndex index, BlockPlace place) noexcept:
+    return depth_after(&index.runs.records[place.run], place.index + 1) if place.run != NO_RUN else 0
+
+
+cdef Py_ssize_t add_new_blocks(
+    AnnouncedIndex index, int32_t worker, BlockStored event, Py_ssize_t first, BlockPlace* last
+) except -1:
+    """Adds the event's blocks from `first` up to the next known one after `last`, which moves on. Returns how many."""
+    cdef BlockTable* table = &index.holders[worker].table
+    cdef const uint64_t* hashes = hashes_of(event) + first
+    cdef Py_ssize_t room = MAX_LENGTH - depth_after_place(index, last[0])
+    cdef Py_ssize_t most = min(event.count - first, room // event.block_size), count = 0, i
+    cdef BlockPlace* place
+    cdef RunId number
+    while count < most:
+        if count + LOOKAHEAD < most:
+            table_prefetch(table, hashes[count + LOOKAHEAD])
+        place = table_bucket(table, hashes[count])
+        if place.run != NO_RUN:
+            break
+        place[0] = BlockPlace(hashes[count], PENDING, 0)
+        count += 1
+    table.size += count
+    try:
+        number = index.runs.add(
+            worker, last.run, last.index + 1, tree_namespace(event.namespace),
+            hashes, tokens_of(event) + first * event.block_size, count, event.block_size,
+        )
+    except BaseException:
+        for i in range(count):
+            table_remove(table, hashes[i])
+        raise
+    cdef BlockRun* run = &index.runs.records[number]
+    for i in range(count):
+        last[0] = BlockPlace(hashes[i], number, block_count(run) - count + i)
+        table_bucket(table, hashes[i])[0] = last[0]
+        add_copy(index, run, last.index, event.tier_index)
+    return count
+
+
+cdef inline void add_copy(AnnouncedIndex index, BlockRun* run, Py_ssize_t place, int tier) noexcept:
+    cdef Block* blocks = blocks_of(run)
+    cdef uint32_t copies = blocks[place].copies >> 8 * tier & 0xFF
+    if copies == 0 or (index.count_copies and copies < 0xFF):
+        blocks[place].copies += <uint32_t>1 << 8 * tier
+    if copies:
+        index.counts.repeats += 1
+        return
+    index.counts.stored += 1
+    if tier == GPU:
+        index.holders[run.worker].gpu_tokens += run.block_size
+        while run.gpu_blocks < block_count(run) and blocks[run.gpu_blocks].copies & ON_GPU:
+            run.gpu_blocks += 1
+
+
+# Removing
+
+
+cdef void remove(AnnouncedIndex index, AnnouncedWorker* holder, BlockRemoved event) noexcept:
+    cdef const uint64_t* hashes = hashes_of(event)
+    cdef int shift = 8 * event.tier_index
+    cdef BlockPlace place
+    cdef BlockRun* run
+    cdef Block* block
+    cdef Py_ssize_t i
+    if event.group_index != NO_GROUP and holder.group and event.group_index != holder.group - 1:
+        index.counts.other_groups += event.count
+        return
+    if holder.table.size == 0:
+        index.counts.unknown_removals += event.count
+        return
+    for i in range(event.count):
+        if i + LOOKAHEAD < event.count:
+            table_prefetch(&holder.table, hashes[i + LOOKAHEAD])
+        place = table_bucket(&holder.table, hashes[i])[0]
+        run = &index.runs.records[place.run]
+        if place.run == NO_RUN or not blocks_of(run)[place.index].copies >> shift & 0xFF:
+            index.counts.unknown_removals += 1
+            continue
+        block = &blocks_of(run)[place.index]
+        block.copies -= <uint32_t>1 << shift
+        if block.copies >> shift & 0xFF:
+            continue
+        index.counts.removed += 1
+        if event.tier_index == GPU:
+            holder.gpu_tokens -= run.block_size
+            run.gpu_blocks = min(run.gpu_blocks, place.index)
+        if block.copies == 0 and place.index == block_count(run) - 1:
+            forget_tail(index, holder, place.run)
+
+
+cdef void forget_tail(AnnouncedIndex index, AnnouncedWorker* holder, RunId number) noexcept:
+    """A block that is gone keeps its place while later ones of its run are held: the engine may store it again."""
+    cdef BlockRun* run = &index.runs.records[number]
+    cdef Py_ssize_t kept = block_count(run)
+    while kept and blocks_of(run)[kept - 1].copies == 0:
+        kept -= 1
+        table_remove(&holder.table, hash_of(&blocks_of(run)[kept]))
+    index.runs.shorten(number, kept)
+
+
+# The table from an engine's block hashes to their places
+
+
+cdef inline size_t table_home(const BlockTable* table, uint64_t hash) noexcept:
+    return ((hash ^ (hash >> 32)) * 0x9E3779B97F4A7C15ULL) >> table.shift
+
+
+cdef inline BlockPlace* table_bucket(const BlockTable* table, uint64_t hash) noexcept:
+    """The bucket that holds `hash`, or the empty one where it belongs. The table must have buckets."""
+    cdef size_t bucket = table_home(table, hash)
+    while table.buckets[bucket].run and table.buckets[bucket].hash != hash:
+        bucket = (bucket + 1) & (table.capacity - 1)
+    return &table.buckets[bucket]
+
+
+cdef inline void table_prefetch(const BlockTable* table, uint64_t hash) noexcept:
+    prefetch_entry(&table.buckets[table_home(table, hash)])
+
+
+cdef int table_reserve(BlockTable* table, size_t extra) except -1:
+    cdef size_t needed = table.size + extra, bucket
+    if table.capacity and 8 * needed <= 5 * table.capacity:
+        return 0
+    cdef BlockTable larger = BlockTable(NULL, 16, table.size, 60)
+    while 8 * needed > 5 * larger.capacity:
+        larger.capacity *= 2
+        larger.shift -= 1
+    larger.buckets = <BlockPlace*>allocate_zeroed(larger.capacity * sizeof(BlockPlace))
+    for bucket in range(table.capacity):
+        if table.buckets[bucket].run:
+            table_bucket(&larger, table.buckets[bucket].hash)[0] = table.buckets[bucket]
+    deallocate(table.buckets)
+    table[0] = larger
+    return 0
+
+
+cdef void table_remove(BlockTable* table, uint64_t hash) noexcept:
+    """Later entries move back into the hole, so that the table never fills with tombstones."""
+    cdef size_t mask = table.capacity - 1, hole = table_bucket(table, hash) - table.buckets
+    cdef size_t bucket = (hole + 1) & mask
+    while table.buckets[bucket].run:
+        if (bucket - table_home(table, table.buckets[bucket].hash)) & mask >= (bucket - hole) & mask:
+            table.buckets[hole] = table.buckets[bucket]
+            hole = bucket
+        bucket = (bucket + 1) & mask
+    table.buckets[hole].run = 0
+    table.size -= 1
+
+
+cdef void table_free(BlockTable* table) noexcept:
+    deallocate(table.buckets)
+    table[0] = BlockTable(NULL, 0, 0, 0)

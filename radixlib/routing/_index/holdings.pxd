@@ -1,0 +1,111 @@
+cimport cython
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libc.string cimport memset
+
+from radixlib._core.kernels cimport mix
+from radixlib._core.memory cimport reallocate
+from radixlib._core.tree cimport NodeId, Tree
+
+
+ctypedef int32_t HoldingId  # 0 is none
+
+cdef enum:
+    MAX_WORKERS = 65536
+
+
+# One worker's hold on one node. It covers the whole node, unless the worker holds none of the node's children.
+cdef struct Holding:
+    int64_t stamp       # of the last insert that covered it; never older than the worker's holdings below it
+    NodeId node
+    int32_t holder
+    int32_t depth       # from the root to the end of the part that is held
+    HoldingId older     # in the holder's list, where a node's children come before it
+    HoldingId newer
+    HoldingId previous  # in the node's list
+    HoldingId next      # also links the free records
+    HoldingId chained   # in the bucket
+
+
+cdef struct SentWorker:
+    HoldingId oldest
+    HoldingId newest
+    int64_t weight       # of all that it holds
+    int64_t max_weight
+    int64_t trusted_from  # older holdings of tokens do not count as matches
+
+
+# What the index keeps in each node's record.
+cdef struct HeldNode:
+    HoldingId first
+    int32_t holder_count
+    HoldingId resume      # where a reader that samples the holders left off; 0 for the first
+    float forks           # how many recent prompts branched off at this node's end
+    int64_t forked_at     # the stamp at which `forks` was last brought up to date
+    int32_t tail_length   # of the part of a block by which the latest prompt to stop here went further
+    uint16_t tail_digest
+    uint8_t is_text
+
+
+# The holdings of a tree, found by node, by holder, or by both.
+@cython.final
+cdef class Holdings:
+    cdef Tree tree
+    cdef size_t offset
+    cdef Holding* records
+    cdef HoldingId* buckets
+    cdef Py_ssize_t capacity  # of both; a power of two
+    cdef Py_ssize_t count
+    cdef HoldingId first_free
+    cdef HoldingId first_unused
+    cdef SentWorker* holders
+    cdef Py_ssize_t holder_capacity
+
+    cdef int reserve_holders(self, Py_ssize_t count) except -1
+    # Room for `extra` more holdings. Pointers to records last until the next `reserve`.
+    cdef int reserve(self, Py_ssize_t extra) except -1
+    # A holding that comes right after `older` in its holder's list. Its stamp and depth are for the caller to set.
+    cdef HoldingId add(self, NodeId node, int32_t holder, HoldingId older) noexcept
+    cdef void drop(self, HoldingId holding) noexcept
+    cdef void move(self, HoldingId holding, NodeId node) noexcept
+    cdef void make_newest(self, HoldingId holding) noexcept
+
+    cdef inline HeldNode* at(self, NodeId node) noexcept:
+        return <HeldNode*>self.tree.claimed(node, self.offset)
+
+    cdef inline HoldingId* bucket(self, NodeId node, int32_t holder) noexcept:
+        return &self.buckets[mix(<uint64_t>node << 32 | <uint32_t>holder) & (self.capacity - 1)]
+
+    cdef inline HoldingId find(self, NodeId node, int32_t holder) noexcept:
+        cdef HoldingId holding = self.at(node).first
+        if self.at(node).holder_count == 1:
+            return holding if self.records[holding].holder == holder else 0
+        holding = self.bucket(node, holder)[0]
+        while holding and (self.records[holding].node != node or self.records[holding].holder != holder):
+            holding = self.records[holding].chained
+        return holding
+
+
+# How much of one prompt each holder has.
+@cython.final
+cdef class Matches:
+    cdef int32_t* lengths  # by holder
+    cdef int32_t* found    # the holders whose length is not 0
+    cdef Py_ssize_t count
+    cdef Py_ssize_t capacity
+
+    cdef int reserve(self, Py_ssize_t holders) except -1
+    cdef void clear(self) noexcept
+
+    cdef inline void note(self, int32_t holder, int32_t length) noexcept:
+        if length > self.lengths[holder]:
+            if self.lengths[holder] == 0:
+                self.found[self.count] = holder
+                self.count += 1
+            self.lengths[holder] = length
+
+
+cdef inline void* grow_zeroed(void* array, size_t old_count, size_t count, size_t item_size) except NULL:
+    """A longer array by holder, whose new items are zero."""
+    cdef char* longer = <char*>reallocate(array, count * item_size)
+    memset(longer + old_count * item_size, 0, (count - old_count) * item_size)
+    return longer

@@ -1,0 +1,160 @@
+"""The approximate index, for use without a router."""
+
+from libc.stdint cimport int32_t, int64_t
+
+from radixlib._core.arguments cimport brief, check_int, check_namespace
+from radixlib._core.ids cimport MAX_LENGTH
+from radixlib._core.mutex cimport Mutex
+from radixlib.routing._index.holdings cimport MAX_WORKERS, Matches
+from radixlib.routing._index.prompts cimport Prompt
+from radixlib.routing._index.sent cimport SentIndex
+from radixlib.routing._index.worker_numbers cimport WorkerNumbers
+
+from radixlib.errors import RadixError
+
+
+cdef class PrefixIndex:
+    """Remembers which prompts were sent to which workers, within `max_size` tokens or characters in all.
+
+    Room is made by trimming the tails of the prompts that were inserted longest ago. With `block_size` 1, matching is
+    exact. Above 1, the first block is matched exactly, and after it only whole blocks count, each as a 64-bit digest.
+    """
+
+    cdef Mutex mutex
+    cdef SentIndex sent
+    cdef Prompt prompt
+    cdef Matches matches
+    cdef WorkerNumbers known
+    cdef int64_t inserts
+
+    def __cinit__(self):
+        self.mutex = Mutex("index")
+        self.prompt = Prompt()
+        self.matches = Matches()
+        self.known = WorkerNumbers()
+
+    def __init__(self, max_size=1 << 26, block_size=1):
+        cdef SentIndex sent = SentIndex(check_int(block_size, "block_size", 1, MAX_LENGTH), 1)
+        sent.max_size = check_int(max_size, "max_size")
+        self.mutex.acquire()
+        try:
+            if self.sent is not None:
+                raise RadixError("the index is already initialised")
+            self.sent = sent
+        finally:
+            self.mutex.release()
+
+    def __reduce__(self):
+        raise TypeError("a PrefixIndex cannot be copied or pickled")
+
+    def insert(self, prompt, worker, namespace=None):
+        """Record that `worker`, any hashable, was sent `prompt`, a str or tokens."""
+        cdef int32_t holder
+        namespace = check_namespace(namespace)
+        enter(self)
+        try:
+            known = self.known.find(worker)
+            self.prompt.read(prompt, known is not None)
+            holder = known if known is not None else add_worker(self, worker)
+            try:
+                self.sent.locate(self.prompt, None, namespace)
+                self.inserts += 1
+                self.sent.insert(holder, self.inserts)
+            except MemoryError:
+                if known is None:
+                    forget_worker(self, worker)
+                raise
+            self.sent.trim(holder)
+        finally:
+            leave(self)
+
+    def match(self, prompt, namespace=None):
+        """The matched length, in tokens or characters, for every worker with a match. Changes nothing."""
+        cdef Matches matches = self.matches
+        cdef dict lengths = {}
+        cdef Py_ssize_t i
+        namespace = check_namespace(namespace)
+        enter(self)
+        try:
+            self.prompt.read(prompt, True)
+            self.sent.locate(self.prompt, None, namespace)
+            matches.clear()
+            self.sent.collect(matches)
+            for i in range(matches.count):
+                lengths[self.known.workers[matches.found[i]]] = matches.lengths[matches.found[i]]
+            return lengths
+        finally:
+            leave(self)
+
+    def remove_worker(self, worker):
+        """Forget all that `worker` was sent. An unknown worker is no error."""
+        enter(self)
+        try:
+            forget_worker(self, worker)
+        finally:
+            leave(self)
+
+    def check(self):
+        """Recompute every counter and invariant from the nodes, and raise `RadixError` on a mismatch."""
+        enter(self)
+        try:
+            self.sent.check()
+        finally:
+            leave(self)
+
+    @property
+    def size(self):
+        """The tokens and characters held, a shared prefix counted once."""
+        enter(self)
+        cdef int64_t size = self.sent.size
+        leave(self)
+        return size
+
+    @property
+    def node_count(self):
+        """The nodes in the tree."""
+        enter(self)
+        cdef Py_ssize_t count = self.sent.tree.node_count
+        leave(self)
+        return count
+
+
+cdef int enter(PrefixIndex index) except -1:
+    index.mutex.acquire()
+    if index.sent is None:
+        index.mutex.release()
+        raise RadixError("the index was not initialised")
+    return 0
+
+
+cdef inline void leave(PrefixIndex index) noexcept:
+    index.prompt.release()
+    index.mutex.release()
+
+
+cdef int32_t add_worker(PrefixIndex index, object worker) except -1:
+    if index.known.upcoming() == MAX_WORKERS:
+        forget_empty_workers(index, worker)
+    cdef int32_t holder = index.known.upcoming()
+    index.matches.reserve(holder + 1)
+    index.sent.add_holder(holder, 0)
+    return index.known.add(worker)
+
+
+cdef int forget_worker(PrefixIndex index, object worker) except -1:
+    holder = index.known.find(worker)
+    if holder is not None:
+        index.known.remove(holder)
+        index.sent.clear_holder(holder)
+    return 0
+
+
+cdef int forget_empty_workers(PrefixIndex index, object newcomer) except -1:
+    """Workers that come and go without being removed must not use up the limit."""
+    cdef int32_t holder
+    for worker, holder in list(index.known.numbers.items()):
+        if not index.sent.holdings.holders[holder].oldest:
+            forget_worker(index, worker)
+    if not index.known.free:
+        raise ValueError(f"worker {brief(newcomer)} is one more than the limit of {MAX_WORKERS:,} workers")
+    return 0
