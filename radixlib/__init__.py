@@ -1,5 +1,8 @@
 """The prefix cache and cache-aware router of LLM serving."""
 
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
 from radixlib import events as events
 from radixlib import gateway as gateway
 from radixlib import integrations as integrations
@@ -37,6 +40,8 @@ from radixlib.routing.prefix_index import PrefixIndex
 from radixlib.routing.registry import PolicyRegistry
 from radixlib.routing.results import Candidate, RouterStats
 from radixlib.routing.router import Router
+
+__version__ = "0.2.0"
 
 __all__ = [
     "CacheManager",
@@ -83,3 +88,13 @@ __all__ = [
     "register_routing_policy",
     "with_media",
 ]
+
+if TYPE_CHECKING:
+    from radixlib import replay as replay
+else:
+
+    def __getattr__(name: str) -> object:
+        """`radixlib.replay` loads when it is first named, since an engine or a router has no use for it."""
+        if name == "replay":
+            return _import_module("radixlib.replay")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -14,7 +14,7 @@ from typing import Any, NoReturn, TypeVar
 
 from tqdm import tqdm
 
-from radixlib import RadixError
+from radixlib import RadixError, __version__
 from radixlib.replay import (
     Hardware,
     Trace,
@@ -208,17 +208,6 @@ class _Gather(argparse.Action):
         setattr(namespace, self.dest, before + [value for value in values if value not in before])
 
 
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        from importlib import metadata  # slow to import, and only needed here
-
-        try:
-            print("radixlib", metadata.version("radixlib-kv"))
-        except metadata.PackageNotFoundError:
-            print("radixlib, from a checkout that is not installed")
-        parser.exit()
-
-
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         super().__init__(allow_abbrev=False, **settings)  # a later option would break scripts that abbreviate
@@ -229,7 +218,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="radixlib", description="Replay a trace of LLM requests, to size a cache or choose a policy.")
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    parser.add_argument("--version", action="version", version=f"radixlib {__version__}")
     commands = parser.add_subparsers(required=True, metavar="{simulate,curve}")
     lists = "An option marked ,... takes a list; every combination is run. A policy's options follow its name: %s."
 

@@ -89,8 +89,8 @@ def test_importing_loads_no_extra(child_environment):
     assert not {"msgspec", "zmq", "matplotlib", "ray", "torch", "tqdm", "aiohttp"} & set(loaded.stdout.split())
 
 
-def test_a_plain_import_reaches_the_routers_modules(child_environment):
-    names = ["events.BlockStored", "gateway.prompt_of", "integrations.kv_events.decode_batch"]
+def test_a_plain_import_reaches_every_public_module(child_environment):
+    names = ["events.BlockStored", "gateway.prompt_of", "integrations.kv_events.decode_batch", "replay.simulate"]
     script = "; ".join(["import radixlib", *(f"radixlib.{name}" for name in names)])
     subprocess.run([sys.executable, "-c", script], env=child_environment, check=True)
 

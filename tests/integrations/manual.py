@@ -3,9 +3,10 @@
 import re
 from pathlib import Path
 
-PAGE = Path(__file__).parents[2] / "docs" / "integrations.md"
+DOCS = Path(__file__).parents[2] / "docs"
 
 
 def sample_that_needs(service):
-    (code,) = re.findall(rf'```python title="needs {service}"\n(.*?)```', PAGE.read_text(encoding="utf-8"), re.DOTALL)
+    manual = "".join(page.read_text(encoding="utf-8") for page in DOCS.glob("*.md"))
+    (code,) = re.findall(rf'```python title="needs {service}"\n(.*?)```', manual, re.DOTALL)
     return code
