@@ -10,6 +10,7 @@ from radixlib.routing._fleet.circuit cimport HALF_OPEN, OPEN, BreakerRule
 from radixlib.routing._fleet.pool cimport notify
 from radixlib.routing._fleet.worker cimport DECODE, REGULAR, Report, check_name, new_worker, role_name
 from radixlib.routing._index.holdings cimport MAX_WORKERS
+from radixlib.routing._index.pool_index cimport PoolIndex
 
 from radixlib.errors import RadixError
 
@@ -176,7 +177,7 @@ cdef class Fleet(Guard):
                 pool.review()
                 by_role[<int>pool.role] += pool.size
                 available += pool.candidate_count
-                index_size += pool.index.size if pool.index is not None else 0
+                index_size += pool.index.size()
             for worker in self.workers.values():
                 healthy += worker.is_healthy
                 open_circuits += worker.breaker.circuit == OPEN
@@ -246,6 +247,7 @@ cdef int join(Fleet fleet, Worker worker, Worker replaced) except -1:
     if pool is None:
         pool = Pool()
         pool.guard, pool.settings, pool.role, pool.model = fleet, fleet.settings, worker.kind, worker.model
+        pool.index = PoolIndex(fleet.settings.chars_per_token, fleet.settings.count_event_copies)
         pool.bind(fleet.policies._binding(worker.model, role_name(worker.kind), None))
     if replaced is None:
         pool.add(worker)
@@ -315,8 +317,4 @@ cdef int check_pool(Pool pool) except -1:
             prefills += worker.prefills
     if (size, candidates, open_routes, prefills) != (pool.size, pool.candidate_count, pool.open_routes, pool.prefills):
         raise RadixError(f"the {role_name(pool.role)} pool of model {pool.model!r} miscounts its workers or routes")
-    if pool.index is not None:
-        pool.index.check()
-    if pool.announced is not None:
-        pool.announced.check()
-    return 0
+    return pool.index.check()

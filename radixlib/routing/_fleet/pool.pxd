@@ -4,10 +4,8 @@ from libc.stdint cimport int32_t, int64_t
 from radixlib.routing._fleet.circuit cimport BreakerRule, Outcome
 from radixlib.routing._fleet.guard cimport Guard
 from radixlib.routing._fleet.worker cimport Charge, Role, Worker
-from radixlib.routing._index.announced cimport AnnouncedIndex
-from radixlib.routing._index.holdings cimport Matches
+from radixlib.routing._index.pool_index cimport PoolIndex
 from radixlib.routing._index.prompts cimport Prompt
-from radixlib.routing._index.sent cimport SentIndex
 
 
 cdef struct Settings:
@@ -86,14 +84,10 @@ cdef class Pool:
     cdef int64_t stamp         # routes so far
     cdef int64_t open_routes   # of its present workers, as is the next
     cdef int64_t prefills
-    cdef int64_t kv_tokens
 
     cdef Binding policy
     cdef Selector selector     # the policy's
-    cdef SentIndex index      # None if the selector needs none
-    cdef AnnouncedIndex announced  # None until a worker publishes events
-    cdef bint has_announced    # for the request last located
-    cdef Matches matches
+    cdef PoolIndex index
 
     cdef int bind(self, Binding policy) except -1
     cdef int add(self, Worker worker) except -1
@@ -106,8 +100,6 @@ cdef class Pool:
     cdef int locate(self, Request request) except -1
     # In tokens, for the request last located.
     cdef int64_t matched(self, Request request, Worker worker) noexcept
-    # Fills `matches` for every worker, in the prompt's own unit.
-    cdef void collect(self) noexcept
 
     # Fills in the charge and tells the index. Follow it with `open` or `withdraw`.
     cdef int place(self, Request request, Worker worker, Charge* charge) except -1

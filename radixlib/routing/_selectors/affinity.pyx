@@ -16,7 +16,7 @@ cdef int COMMON_BRANCHES = 4
 
 cdef inline double hit_ratio(Pool pool, Request request, Worker worker, double threshold, int64_t start) noexcept:
     """The matched share of the prompt from `start` on, or 0 unless it is above `threshold`."""
-    cdef int64_t matched = pool.matches.lengths[worker.slot] - start
+    cdef int64_t matched = pool.index.matches.lengths[worker.slot] - start
     cdef double ratio = <double>matched / (request.prompt.length - start) if matched > 0 else 0
     return ratio if ratio > threshold else 0
 
@@ -48,7 +48,7 @@ cdef class CacheAware(Selector):
     cdef int prepare(self, Pool pool, Request request) except -1:
         cdef Worker worker
         cdef int64_t most_load = 0
-        pool.collect()
+        pool.index.collect()
         self.least_load, self.least_usage, self.spilled = INT64_MAX, 1, 0
         for candidate in pool.candidates():
             worker = <Worker>candidate
@@ -64,10 +64,10 @@ cdef class CacheAware(Selector):
 
     cdef int64_t find_spilled(self, Pool pool, Request request) except -1:
         """If such a prefix counted as a match, it would overload the workers one by one and leave the rest idle."""
-        cdef int64_t length = common_length(pool.index, request)
+        cdef int64_t length = common_length(pool.index.sent, request)
         cdef Worker worker
         for worker in pool.candidates():
-            if self.is_overloaded(worker.open_routes) and pool.matches.lengths[worker.slot] >= length:
+            if self.is_overloaded(worker.open_routes) and pool.index.matches.lengths[worker.slot] >= length:
                 return length
         return 0
 
@@ -123,7 +123,7 @@ cdef class LoadBalancedCacheAware(Selector):
 
     cdef int prepare(self, Pool pool, Request request) except -1:
         cdef int64_t least = INT64_MAX
-        pool.collect()
+        pool.index.collect()
         for candidate in pool.candidates():
             if not waiting(<Worker>candidate):
                 self.most_pending = -1
@@ -183,7 +183,7 @@ cdef class KvCost(Selector):
         self.temperature = policy.router_temperature
 
     cdef int prepare(self, Pool pool, Request request) except -1:
-        pool.collect()
+        pool.index.collect()
         self.least_work = INT64_MAX
         for candidate in pool.candidates():
             self.least_work = min(self.least_work, (<Worker>candidate).prefill_work)
@@ -192,7 +192,7 @@ cdef class KvCost(Selector):
     cdef double score(self, Pool pool, Request request, Worker worker) noexcept:
         cdef double prefill = 0, decode = 0, credit
         if worker.kind != DECODE:
-            credit = self.credit * request.to_tokens(pool.matches.lengths[worker.slot])
+            credit = self.credit * request.to_tokens(pool.index.matches.lengths[worker.slot])
             credit /= 1 + self.credit_decay * (worker.prefill_work - self.least_work) / max(1, request.num_tokens)
             prefill = self.prefill_scale * max(0.0, worker.prefill_work + request.num_tokens - credit)
         if worker.kind != PREFILL:

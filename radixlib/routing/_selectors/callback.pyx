@@ -20,10 +20,10 @@ cdef class Callback(Selector):
     cdef Worker choose(self, Pool pool, Request request):
         cdef dict matched = {}
         cdef Py_ssize_t i, slot
-        pool.collect()
-        for i in range(pool.matches.count):
-            slot = pool.matches.found[i]
-            matched[pool.slots[slot]] = request.to_tokens(pool.matches.lengths[slot])
+        pool.index.collect()
+        for i in range(pool.index.matches.count):
+            slot = pool.index.matches.found[i]
+            matched[pool.slots[slot]] = request.to_tokens(pool.index.matches.lengths[slot])
         view = self.make_request(request.source, request.num_tokens, request.namespace, request.routing_key, matched)
         chosen = self.select(list(pool.candidates()), view)
         if not isinstance(chosen, Worker):

@@ -139,10 +139,10 @@ cdef class LeastDelay(Selector):
         self.best_delay = queue_of(self, idlest) + cost_of(self, request, pool.matched(request, pool.at(idlest)))
         if self.warm_up.owed >= 0:
             consider(self, pool, self.warm_up.owed, 0)
-        if pool.has_announced:
-            for i in range(pool.announced.matches.count):
-                slot = pool.announced.matches.found[i]
-                consider(self, pool, slot, cost_of(self, request, pool.announced.matches.lengths[slot]))
+        if pool.index.has_announced:
+            for i in range(pool.index.announced.matches.count):
+                slot = pool.index.announced.matches.found[i]
+                consider(self, pool, slot, cost_of(self, request, pool.index.announced.matches.lengths[slot]))
         consider_holders(self, pool, request)
         return pool.at(self.best)
 
@@ -152,8 +152,8 @@ cdef class LeastDelay(Selector):
         self.bystanders += SMOOTHING * (bystanders / pool.size - self.bystanders)
         if worker.slot == self.idlest:
             self.cursor = worker.slot + 1
-        if pool.index.stopped_at != ROOT:
-            count_unseen_fork(pool.index, request, pool.stamp)
+        if pool.index.sent.stopped_at != ROOT:
+            count_unseen_fork(pool.index.sent, request, pool.stamp)
         return self.warm_up.routed(pool, request, worker, self.rate)
 
     cdef void prefilled(self, Pool pool, Worker worker, const Charge* charge, int64_t cached) noexcept:
@@ -209,7 +209,7 @@ cdef inline double cost_of(LeastDelay selector, Request request, int64_t matched
 
 cdef void find_common_prefix(LeastDelay selector, Pool pool, Request request) noexcept:
     """Computing a prefix from which many conversations start is an investment, so it is priced below its cost."""
-    cdef SentIndex index = pool.index
+    cdef SentIndex index = pool.index.sent
     cdef NodeId node = index.reached.node
     cdef double forks, discount, saving = 0
     cdef int32_t holders
@@ -268,7 +268,7 @@ cdef inline void consider(LeastDelay selector, Pool pool, int32_t slot, double c
 
 
 cdef void consider_holders(LeastDelay selector, Pool pool, Request request) noexcept:
-    cdef SentIndex index = pool.index
+    cdef SentIndex index = pool.index.sent
     cdef NodeId node = index.reached.node
     cdef double least_queue = queue_of(selector, selector.idlest), cost, own_cost
     cdef HoldingId holding

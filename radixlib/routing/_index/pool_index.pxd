@@ -1,0 +1,51 @@
+cimport cython
+from libc.stdint cimport int32_t, int64_t
+
+from radixlib.routing._index.announced cimport AnnouncedIndex
+from radixlib.routing._index.holdings cimport Matches
+from radixlib.routing._index.prompts cimport Prompt
+from radixlib.routing._index.sent cimport SentIndex
+
+
+# What the workers of one pool hold, by what they were sent and by what they have announced. A worker is known by its
+# slot, a stamp is the pool's count of routes, and lengths are in the prompt's own unit: tokens or characters.
+@cython.final
+cdef class PoolIndex:
+    cdef double chars_per_token
+    cdef bint count_event_copies
+    cdef SentIndex sent            # None if the policy needs no index
+    cdef AnnouncedIndex announced  # None until a worker publishes events
+    cdef int64_t block_size        # of `sent`; 0 for none
+    cdef int64_t max_size          # as the policy set it; -1 leaves it to the workers' capacities
+    cdef dict capacities           # by slot, in tokens; 0 where unknown
+    cdef int64_t total_capacity
+
+    # For the prompt last located.
+    cdef bint has_announced
+    cdef Matches matches
+
+    # A change of policy takes two steps, of which only the first can fail. An index with the right block size is kept.
+    cdef SentIndex sent_for(self, int64_t block_size)
+    cdef void adopt(self, SentIndex sent, int64_t block_size, int64_t max_size) noexcept
+
+    cdef int add_worker(self, int32_t slot, int64_t capacity) except -1
+    cdef int remove_worker(self, int32_t slot) except -1
+    # What is known of the worker is kept, as far as it fits.
+    cdef int set_capacity(self, int32_t slot, int64_t capacity) except -1
+    # The worker has restarted, and holds nothing.
+    cdef void clear_worker(self, int32_t slot) noexcept
+    # `unfinished_from` is the stamp of the worker's oldest prefill, or else the next stamp.
+    cdef int apply_events(self, int32_t slot, list events, int64_t unfinished_from) except -1
+
+    # The three after `locate` are about that prompt.
+    cdef int locate(self, Prompt prompt, object model, object namespace) except -1
+    cdef int64_t matched(self, int32_t slot) noexcept
+    # Fills `matches` for every worker.
+    cdef void collect(self) noexcept
+    # Returns what `withdraw` needs. Follow it with `trim` or `withdraw`.
+    cdef int32_t insert(self, int32_t slot, int64_t stamp) except -1
+
+    cdef void trim(self, int32_t slot) noexcept
+    cdef void withdraw(self, int32_t slot, int64_t stamp, int32_t depth_before) noexcept
+    cdef int64_t size(self) noexcept
+    cdef int check(self) except -1
