@@ -38,7 +38,7 @@ from radixlib.routing.event_index import EventIndex
 from radixlib.routing.policy import RoutingPolicy, RoutingPolicySpec, RoutingRequest, register_routing_policy
 from radixlib.routing.prefix_index import PrefixIndex
 from radixlib.routing.registry import PolicyRegistry
-from radixlib.routing.results import Candidate, RouterStats
+from radixlib.routing.results import Candidate, RouterStats, WorkerStats
 from radixlib.routing.router import Router
 
 __version__ = "0.2.0"
@@ -83,6 +83,7 @@ __all__ = [
     "TraceError",
     "Transfer",
     "Worker",
+    "WorkerStats",
     "longest_prefix_first",
     "register_eviction_policy",
     "register_routing_policy",

@@ -20,6 +20,9 @@ class CapacityError(RadixError):
 class NoWorkerError(RadixError):
     """No worker is eligible for the request."""
 
+    overloaded: bool = False
+    """Whether a worker would be eligible but for its `max_load`. A proxy then answers 429, and otherwise 503."""
+
 
 class ConfigError(RadixError, ValueError):
     """A policy spec, configuration file or launch flag is wrong."""

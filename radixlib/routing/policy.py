@@ -29,6 +29,8 @@ class RoutingRequest:
     namespace: Namespace
     routing_key: str | None
     _matches: Mapping[Worker, int] = field(repr=False)
+    adapter: str | None = None
+    _callback: Callback | None = field(default=None, repr=False)
 
     def matched(self, worker: Worker) -> int:
         """How many leading tokens of the prompt `worker` is expected to have cached."""
@@ -57,8 +59,13 @@ class RoutingPolicy:
             cls.name = cls.__name__
 
     def select(self, workers: Sequence[Worker], request: RoutingRequest) -> Worker:
-        """Return one of `workers`, which are the eligible ones and never empty."""
-        raise NotImplementedError(f"{self.name} has no select() that Python can call")
+        """Return one of `workers`, which are the eligible ones and never empty.
+
+        In a subclass of a built-in policy, `super().select(some_workers, request)` is that policy's choice among them.
+        """
+        if request._callback is None or not request._callback.serves(self):
+            raise NotImplementedError(f"{self.name} has no select() that Python can call, other than through super()")
+        return request._callback.built_in_choice(workers, request)
 
     def clone(self) -> Self:
         """A policy with the same options and state of its own. By default, a deep copy."""
@@ -73,6 +80,9 @@ class RoutingPolicy:
     def on_worker_removed(self, worker: Worker) -> None:
         """`worker` has left the pool. An error here is logged, not raised."""
 
+    def on_first_token(self, route: Route) -> None:
+        """A route on one of the pool's workers has had its first token. An error here is logged, not raised."""
+
     def on_route_ended(self, route: Route) -> None:
         """A route on one of the pool's workers has ended. An error here is logged, not raised."""
 
@@ -82,23 +92,31 @@ class RoutingPolicy:
     def _overrides(self, method: str) -> bool:
         return getattr(getattr(self, method), "__func__", None) is not getattr(RoutingPolicy, method)
 
-    def _hears_of_ended_routes(self) -> bool:
-        return self._overrides("on_route_ended")
+    def _listens_to(self, hook: str) -> bool:
+        return self._overrides(hook)
 
     def _compile(self, role: Role) -> Selector:
         if not self._overrides("select"):
             return self._selector(role)
         size = self.index_block_size
         block_size = 0 if size is None else check_int(size, "index_block_size", 1, MAX_PROMPT_LENGTH)
-        return Callback(block_size, self.select, RoutingRequest)
+        built_in = self._selector(role) if self._overrides("_selector") else None
+        sets_block_size = any("index_block_size" in vars(cls) for cls in type(self).__mro__ if cls is not RoutingPolicy)
+        return Callback(self, built_in, block_size, sets_block_size, RoutingRequest)
 
     def _start(self, role: Role) -> Binding:
         """What a new pool needs of this template."""
         policy = self.clone()
         if not isinstance(policy, RoutingPolicy):
             raise TypeError(f"{self.name}.clone() must return a RoutingPolicy, not {policy!r}")
-        on_route_ended = policy.on_route_ended if policy._hears_of_ended_routes() else None
-        return Binding(self, policy._compile(role), policy.on_worker_added, policy.on_worker_removed, on_route_ended)
+        return Binding(
+            self,
+            policy._compile(role),
+            policy.on_worker_added,
+            policy.on_worker_removed,
+            policy.on_first_token if policy._listens_to("on_first_token") else None,
+            policy.on_route_ended if policy._listens_to("on_route_ended") else None,
+        )
 
 
 RoutingPolicySpec: TypeAlias = str | Mapping[str, Any] | RoutingPolicy

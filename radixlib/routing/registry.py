@@ -86,6 +86,15 @@ class PolicyRegistry(PolicySource):
         """Replace the policy of decode pools, or of `model`'s. None unsets it."""
         self._set(model, "decode", policy)
 
+    def copy_from(self, other: "PolicyRegistry") -> None:
+        """Take all of `other`'s policies in one step. A pool whose policy is equal in both goes on undisturbed."""
+        if not isinstance(other, PolicyRegistry):
+            raise TypeError(f"other must be a PolicyRegistry, not {other!r}")
+        with self._lock:
+            ours = self._policies
+            self._hinted.clear()
+            self._install({key: ours[key] if ours.get(key) == new else new for key, new in other._policies.items()})
+
     def on_worker_added(self, model: str | None, hint: RoutingPolicySpec | None = None) -> RoutingPolicy:
         """Count a worker of `model`, and return the model's policy. A router calls this itself.
 
@@ -140,8 +149,11 @@ class PolicyRegistry(PolicySource):
                 policies[model, role] = policy
             if model is not None and role == "regular":
                 self._hinted.discard(model)
-            self._policies = policies
-            self._default = self.get_policy()
-            self._prefill = self.get_policy(role="prefill")
-            self._decode = self.get_policy(role="decode")
-            self._revise()
+            self._install(policies)
+
+    def _install(self, policies: dict[tuple[str | None, Role], RoutingPolicy]) -> None:
+        self._policies = policies
+        self._default = self.get_policy()
+        self._prefill = self.get_policy(role="prefill")
+        self._decode = self.get_policy(role="decode")
+        self._revise()

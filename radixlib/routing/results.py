@@ -43,3 +43,28 @@ class RouterStats:
     failures: int
     input_tokens: int
     matched_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerStats:
+    """A worker's state, as its own attributes give it, and its totals since it was added.
+
+    `refusals` counts `Route.busy`. `matched_tokens` is how many of the `input_tokens` the router expected to be cached.
+    The last three fields cover only the routes for which the engine gave its own count, so that the prediction,
+    `reported_matched_tokens`, can be set against the truth, `cached_tokens`.
+    """
+
+    worker: Worker
+    state: str
+    load: int
+    pending_tokens: int
+    speed: float
+    expected_wait: float
+    routes: int
+    failures: int
+    refusals: int
+    input_tokens: int
+    matched_tokens: int
+    reported_input_tokens: int
+    reported_matched_tokens: int
+    cached_tokens: int

@@ -16,7 +16,7 @@ from radixlib.routing.config import ConfigSource, located, read_config
 from radixlib.routing.flags import config_of_flags
 from radixlib.routing.policy import RoutingPolicySpec
 from radixlib.routing.registry import PolicyRegistry
-from radixlib.routing.results import Candidate, RouterStats
+from radixlib.routing.results import Candidate, RouterStats, WorkerStats
 
 DEFAULT_BREAKER = CircuitBreaker()
 
@@ -28,7 +28,7 @@ class Router(Dispatcher):
     and the same times from `clock` (in seconds), the same calls give the same choices. Text counts as one token for
     every `chars_per_token` characters. A load report is used for `report_ttl` seconds. A `circuit_breaker` of None
     never takes a failing worker out. With `count_event_copies`, a block that a worker announces twice takes two
-    removals to forget.
+    removals to forget. Loading an adapter is taken to cost `adapter_load_time` seconds.
     """
 
     def __init__(
@@ -43,6 +43,7 @@ class Router(Dispatcher):
         report_ttl: float = 30,
         circuit_breaker: CircuitBreaker | None = DEFAULT_BREAKER,
         count_event_copies: bool = False,
+        adapter_load_time: float = 0.5,
     ) -> None:
         if not callable(clock):
             raise TypeError(f"clock must be a function that returns seconds, not {clock!r}")
@@ -54,13 +55,21 @@ class Router(Dispatcher):
                 policies,
                 clock,
                 random.Random(None if seed is None else check_int(seed, "seed", -(2**63))).getrandbits(64),
+                is_seeded=seed is not None,
                 chars_per_token=chars_per_token,
                 report_ttl=report_ttl,
                 breaker=circuit_breaker,
                 count_event_copies=count_event_copies,
+                adapter_load_time=adapter_load_time,
             )
         )
         self._policies = policies
+
+    def __repr__(self) -> str:
+        if not hasattr(self, "_policies"):
+            return f"<{type(self).__name__}, not initialised>"
+        counts = self._fleet.summary()
+        return f"<{type(self).__name__} policy={self._policies.default_policy.name!r} {counts}>"
 
     @classmethod
     def from_config(
@@ -90,42 +99,69 @@ class Router(Dispatcher):
         return self._policies
 
     @property
+    def chars_per_token(self) -> float:
+        """How many characters of a text prompt count as one token."""
+        return self._fleet.chars_per_token
+
+    @property
     def workers(self) -> tuple[Worker, ...]:
         """All workers, in the order in which their URLs were first added."""
         return self._fleet.list_workers()
 
-    def worker(self, url: str) -> Worker:
-        """The worker at `url`. As in every method that takes a URL, an unknown one is a `ValueError`."""
+    def worker(self, url: str | Worker) -> Worker:
+        """The worker at `url`. Wherever a URL is taken, so is a `Worker`, and an unknown one is a `ValueError`."""
         return self._fleet.worker(url)
 
     def add_worker(
         self,
-        url: str,
+        url: str | Worker,
         role: Role = "regular",
         model: str | None = None,
         capacity: int | None = None,
         bootstrap_port: int | None = None,
         metadata: Mapping[str, Any] | None = None,
+        max_load: int | None = None,
     ) -> Worker:
         """Add a worker, in place of any that has the same `url`. `capacity` is its KV cache in tokens.
 
-        Workers without a `model` serve every model that has none of its own.
+        Workers without a `model` serve every model that has none of its own. At `max_load` open routes, a worker
+        is not eligible.
         """
-        return self._fleet.add_worker(url, role, model, capacity, bootstrap_port, metadata)
+        return self._fleet.add_worker(url, role, model, capacity, bootstrap_port, metadata, max_load)
 
-    def remove_worker(self, url: str) -> Worker:
+    def remove_worker(self, url: str | Worker) -> Worker:
         """Send it nothing more, and forget what it holds. It is returned, and has drained when its `load` is 0."""
         return self._fleet.remove_worker(url)
 
-    def set_healthy(self, url: str, healthy: bool) -> None:
+    def set_healthy(self, url: str | Worker, healthy: bool) -> None:
         """Take a worker out of the choice, or put it back. What it holds is remembered."""
         self._fleet.set_healthy(url, healthy)
 
-    def report_load(self, url: str, tokens: float | None = None, kv_usage: float | None = None) -> None:
+    def set_capacity(self, url: str | Worker, capacity: int | None) -> None:
+        """Change a worker's `capacity`. What it holds is remembered, as far as it fits."""
+        self._fleet.set_capacity(url, capacity)
+
+    def set_max_load(self, url: str | Worker, max_load: int | None) -> None:
+        """Change a worker's `max_load`. Its open routes go on."""
+        self._fleet.set_max_load(url, max_load)
+
+    def set_adapters(self, url: str | Worker, names: Iterable[str]) -> None:
+        """Say which adapters a worker has loaded. Until the next call, it is also taken to have those it is sent."""
+        self._fleet.set_adapters(url, names)
+
+    def reset_worker(self, url: str | Worker) -> None:
+        """Say that a worker's engine has restarted.
+
+        Its prefixes, adapters, reports and speed are forgotten, its circuit closes, and it is no longer passed over.
+        Its health, limits, totals and open routes stay.
+        """
+        self._fleet.reset_worker(url)
+
+    def report_load(self, url: str | Worker, tokens: float | None = None, kv_usage: float | None = None) -> None:
         """Pass on a worker's own figures: the `tokens` that wait for prefill, and the used share of its KV cache."""
         self._fleet.report_load(url, tokens, kv_usage)
 
-    def apply_events(self, url: str, events: Iterable[KVEvent]) -> None:
+    def apply_events(self, url: str | Worker, events: Iterable[KVEvent]) -> None:
         """Pass on a worker's KV events. From then on, its matches for token prompts follow what it says it holds."""
         self._fleet.apply_events(url, events)
 
@@ -135,14 +171,23 @@ class Router(Dispatcher):
         model: str | None = None,
         namespace: Namespace = None,
         routing_key: str | None = None,
-        exclude: Iterable[str] = (),
+        exclude: Iterable[str | Worker] = (),
+        adapter: str | None = None,
     ) -> list[Candidate]:
         """The workers that `route` would choose among, best first, prefill before decode. Changes nothing."""
-        return [Candidate(*row) for row in self._explain(prompt, model, namespace, routing_key, exclude)]
+        return [Candidate(*row) for row in self._explain(prompt, model, namespace, routing_key, exclude, adapter)]
 
     def stats(self) -> RouterStats:
         """Counts of workers, load and traffic."""
         return RouterStats(**self._fleet.stats())
+
+    def worker_stats(self) -> list[WorkerStats]:
+        """The state and totals of each worker at one instant, in the order of `workers`."""
+        return [WorkerStats(**row) for row in self._fleet.worker_stats()]
+
+    def now(self) -> float:
+        """The router's time in seconds: that of its `clock`, except that it never steps back."""
+        return self._fleet.time()
 
     def check(self) -> None:
         """Recompute every counter and invariant, and raise `RadixError` on a mismatch."""

@@ -47,12 +47,15 @@ cdef inline int64_t breaker_begin(Breaker* breaker) noexcept:
     return breaker.epoch
 
 
-cdef inline void breaker_end(
+cdef inline void breaker_end(Breaker* breaker, int64_t epoch) noexcept:
+    breaker.trials -= epoch == breaker.epoch
+
+
+cdef inline void breaker_judge(
     Breaker* breaker, const BreakerRule* rule, int64_t epoch, Outcome outcome, double now
 ) noexcept:
     if epoch != breaker.epoch:
         return
-    breaker.trials -= 1
     if outcome == FAILED and rule.failure_threshold:
         breaker.streak += 1
         if breaker.circuit == HALF_OPEN or breaker.streak >= rule.failure_threshold:

@@ -20,8 +20,11 @@ class Dispatcher:
         model: str | None = None,
         namespace: Namespace = None,
         routing_key: str | None = None,
-        exclude: Iterable[str] = (),
+        exclude: Iterable[str | Worker] = (),
+        worker: str | Worker | None = None,
+        adapter: str | None = None,
+        retry_of: Route | None = None,
     ) -> Route: ...
     def _explain(
-        self, prompt: object, model: object, namespace: object, routing_key: object, exclude: object
+        self, prompt: object, model: object, namespace: object, routing_key: object, exclude: object, adapter: object
     ) -> list[tuple[Worker, int, int, float]]: ...

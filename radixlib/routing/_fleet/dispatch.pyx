@@ -7,11 +7,12 @@ from libc.math cimport ceil
 from libc.stdint cimport uint64_t
 
 from radixlib._core.arguments cimport brief, check_namespace
-from radixlib.routing._fleet.circuit cimport OPEN
+from radixlib.routing._fleet.adapters cimport assume_adapter, candidates_for_adapter
+from radixlib.routing._fleet.circuit cimport OPEN, breaker_admits
 from radixlib.routing._fleet.fleet cimport Deployment, Fleet
 from radixlib.routing._fleet.pool cimport Pool, Request
-from radixlib.routing._fleet.route cimport Route
-from radixlib.routing._fleet.worker cimport Worker, check_name, role_name
+from radixlib.routing._fleet.route cimport NOT_YET, Route
+from radixlib.routing._fleet.worker cimport Charge, Worker, check_name, check_url, role_name
 
 from radixlib.errors import NoWorkerError, RadixError
 
@@ -38,42 +39,54 @@ cdef class Dispatcher:
     def _fleet(self):
         return fleet_of(self)
 
-    def route(self, prompt, model=None, namespace=None, routing_key=None, exclude=()):
+    def route(
+        self, prompt, model=None, namespace=None, routing_key=None, exclude=(), worker=None, adapter=None, retry_of=None
+    ):
         """Choose who takes `prompt`, a str or tokens, and charge them until the returned `Route` ends.
 
-        `routing_key` is for the policies that keep a key on one worker. `exclude` holds URLs to pass over.
-        Raises `NoWorkerError` if a pool has no eligible worker.
+        `routing_key` is for the policies that keep a key on one worker. `exclude` holds workers to pass over, and
+        `worker` pins the route to one, whatever its health. `adapter` prefers the workers that have it loaded, and is
+        the namespace unless one is given. `retry_of` is the ended route of this request's last attempt: the workers
+        at fault so far are passed over. Raises `NoWorkerError` if a pool has no eligible worker.
         """
         cdef Fleet fleet = fleet_of(self)
         cdef Route route = Route.__new__(Route)
         cdef list urls = check_urls(exclude)
+        cdef Deployment deployment = None
         cdef uint64_t random_state
+        if worker is not None:
+            worker = check_url(worker, "worker")
         fleet.enter_bound()
         random_state = fleet.random_state
         try:
-            open_route(fleet, route, begin(fleet, prompt, model, namespace, routing_key, urls))
+            if retry_of is not None:
+                urls = follow_attempt(fleet, route, retry_of, urls)
+            deployment = begin(fleet, prompt, model, namespace, routing_key, adapter, worker)
+            find_candidates(fleet, deployment, urls)
+            open_route(fleet, route, deployment)
         except BaseException:
             fleet.random_state = random_state
             raise
         finally:
-            finish(fleet, urls)
+            finish(fleet, deployment, urls)
         if logs_routes():
             logger.debug("%s, %d tokens matched", repr(route), route.matched_tokens)
         return route
 
-    def _explain(self, prompt, model, namespace, routing_key, exclude):
+    def _explain(self, prompt, model, namespace, routing_key, exclude, adapter):
         cdef Fleet fleet = fleet_of(self)
         cdef list urls = check_urls(exclude), rows
-        cdef Deployment deployment
+        cdef Deployment deployment = None
         fleet.enter_bound()
         try:
-            deployment = begin(fleet, prompt, model, namespace, routing_key, urls)
+            deployment = begin(fleet, prompt, model, namespace, routing_key, adapter, None)
+            find_candidates(fleet, deployment, urls)
             rows = explain_pool(deployment.prompt_pool, fleet.request)
             if deployment.is_split:
                 rows += explain_pool(deployment.decode_pool, fleet.request)
             return rows
         finally:
-            finish(fleet, urls)
+            finish(fleet, deployment, urls)
 
 
 cdef inline bint logs_routes() except -1:
@@ -99,14 +112,26 @@ cdef list check_urls(object exclude):
         return None
     if isinstance(exclude, (str, bytes)) or not hasattr(exclude, "__iter__"):
         raise TypeError(f"exclude must be a collection of URLs, not {brief(exclude)}")
-    return [check_name(url, "a URL in exclude") for url in exclude]
+    return [check_url(url, "a URL in exclude") for url in exclude]
 
 
-cdef Deployment begin(Fleet fleet, object prompt, object model, object namespace, object routing_key, list urls):
-    """Read the request, and return the pools that serve it, each with a candidate."""
+cdef list follow_attempt(Fleet fleet, Route route, object attempt, list urls):
+    """Make `route` a retry of `attempt`, and return `urls` with those of the workers that were tried."""
+    if not isinstance(attempt, Route):
+        raise TypeError(f"retry_of must be a Route or None, not {brief(attempt)}")
+    if (<Route>attempt).fleet is not fleet or (<Route>attempt).ending == NOT_YET:
+        raise ValueError(f"retry_of must be an ended route of this router, not {attempt!r}")
+    route.tried = (<Route>attempt).tried_so_far()
+    return (urls or []) + [(<Worker>worker).url for worker in route.tried]
+
+
+cdef Deployment begin(Fleet fleet, prompt, model, namespace, routing_key, adapter, str pinned):
+    """Read the request, and return the pools that serve it."""
     cdef Request request = fleet.request
     if model is not None:
         request.model = check_name(model, "model", True)
+    if adapter is not None:
+        request.namespace = request.adapter = check_name(adapter, "adapter", True)
     if namespace is not None:
         request.namespace = check_namespace(namespace)
     if routing_key is not None:
@@ -116,6 +141,11 @@ cdef Deployment begin(Fleet fleet, object prompt, object model, object namespace
     cdef Deployment deployment = fleet.deployments.get(request.model)
     if deployment is None:
         deployment = fleet.deployments.get(None)
+    if pinned is not None:
+        request.pinned = fleet.find(pinned)
+        if request.model is not None and request.pinned.model not in (None, request.model):
+            raise ValueError(f"worker {brief(pinned)} serves model {request.pinned.model!r}, not {brief(model)}")
+        deployment = fleet.deployments[request.pinned.model]
 
     request.prompt.read(prompt, deployment is not None and not runs_python(deployment))
     request.source = prompt
@@ -128,21 +158,33 @@ cdef Deployment begin(Fleet fleet, object prompt, object model, object namespace
             if fleet.deployments
             else "the router has no workers"
         )
-    request.has_exclusions = bool(urls)
-    if request.has_exclusions:
-        set_excluded(fleet, urls, True)
-    require_candidate(deployment.prompt_pool, "prefill", request)
-    if deployment.is_split:
-        require_candidate(deployment.decode_pool, "decode", request)
     return deployment
 
 
-cdef inline void finish(Fleet fleet, list urls) noexcept:
+cdef inline int find_candidates(Fleet fleet, Deployment deployment, list urls) except -1:
+    cdef Request request = fleet.request
+    request.has_exclusions = bool(urls)
+    if request.has_exclusions:
+        set_excluded(fleet, urls, True)
+    if request.pinned is not None:
+        set_pinned(request.pinned, True)
+    require_candidate(deployment.prompt_pool, "prefill", request)
+    if deployment.is_split:
+        require_candidate(deployment.decode_pool, "decode", request)
+    return 0
+
+
+cdef inline void finish(Fleet fleet, Deployment deployment, list urls) noexcept:
     cdef Request request = fleet.request
     if urls:
         set_excluded(fleet, urls, False)
+    if request.pinned is not None:
+        set_pinned(request.pinned, False)
+    if deployment is not None:
+        heed_backoff(deployment.prompt_pool)
+        heed_backoff(deployment.decode_pool)
     request.prompt.release()
-    request.source = request.model = request.namespace = request.routing_key = None
+    request.source = request.model = request.namespace = request.routing_key = request.adapter = request.pinned = None
     fleet.leave()
 
 
@@ -161,12 +203,30 @@ cdef void set_excluded(Fleet fleet, list urls, bint is_excluded) noexcept:
             (<Pool>worker.pool).update(worker)
 
 
+cdef void set_pinned(Worker worker, bint is_pinned) noexcept:
+    worker.is_pinned = is_pinned
+    (<Pool>worker.pool).update(worker)
+
+
+cdef inline void heed_backoff(Pool pool) noexcept:
+    if pool is not None and pool.ignores_backoff:
+        pool.ignore_backoff(False)
+
+
+cdef inline bint is_pinned_in(Pool pool, Request request) noexcept:
+    return request.pinned is not None and request.pinned.pool is pool
+
+
 cdef inline int require_candidate(Pool pool, str role, Request request) except -1:
     if pool is None:
         raise NoWorkerError(f"the {role} pool{for_model(request)} has no workers")
     pool.review()
+    if is_pinned_in(pool, request) and not request.pinned.is_candidate:
+        raise none_eligible(f"worker {request.pinned.url!r} is not eligible", [request.pinned])
     if not pool.candidate_count:
-        raise NoWorkerError(f"the {role_name(pool.role)} pool{for_model(request)} has no eligible worker: {why(pool)}")
+        pool.ignore_backoff(True)
+    if not pool.candidate_count:
+        raise none_eligible(f"the {role_name(pool.role)} pool{for_model(request)} has no eligible worker", pool.slots)
     return 0
 
 
@@ -174,19 +234,38 @@ cdef str for_model(Request request):
     return "" if request.model is None else f" for model {brief(request.model)}"
 
 
-cdef str why(Pool pool):
+cdef object none_eligible(str what, list workers):
     cdef dict counts = {}
-    cdef Worker worker
-    for worker in pool.slots:
+    for worker in workers:
         if worker is not None:
-            reason = "with an open circuit" if worker.breaker.circuit == OPEN else "with an open circuit on trial"
-            reason = "excluded" if worker.is_excluded else reason if worker.is_healthy else "unhealthy"
+            reason = why_not(<Worker>worker)
             counts[reason] = counts.get(reason, 0) + 1
-    return ", ".join([f"{count} {reason}" for reason, count in counts.items()])
+    error = NoWorkerError(f"{what}: " + ", ".join([f"{count} {reason}" for reason, count in counts.items()]))
+    error.overloaded = "at max_load" in counts
+    return error
+
+
+cdef str why_not(Worker worker):
+    if worker.is_excluded:
+        return "excluded"
+    if not worker.is_pinned:
+        if not worker.is_healthy:
+            return "unhealthy"
+        if not breaker_admits(&worker.breaker, &(<Pool>worker.pool).settings.breaker):
+            return "with an open circuit" if worker.breaker.circuit == OPEN else "with an open circuit on trial"
+    return "at max_load"
 
 
 cdef inline Worker choose(Pool pool, Request request):
+    cdef list preferred
     pool.locate(request)
+    if is_pinned_in(pool, request):
+        pool.selector.prepare(pool, request)
+        return request.pinned
+    if request.adapter is not None:
+        preferred = candidates_for_adapter(pool, request)
+        if preferred is not None:
+            return pool.choose_among(pool.selector, request, preferred)
     return pool.selector.choose(pool, request)
 
 
@@ -203,21 +282,44 @@ cdef int open_route(Fleet fleet, Route route, Deployment deployment) except -1:
             prompt_pool.withdraw(route.worker, &route.charge)
             raise
         decode_pool.open(route.decode_worker, &route.decode_charge)
+        count_route(route.decode_worker, &route.decode_charge)
+    route.predicted, route.cached = predict(prompt_pool, request, route.worker, &route.charge), -1
     prompt_pool.open(route.worker, &route.charge)
+    count_route(route.worker, &route.charge)
     route.fleet = fleet
     fleet.totals.load += 1 + deployment.is_split
     fleet.totals.routes += 1
     fleet.totals.input_tokens += route.charge.tokens
     fleet.totals.matched_tokens += route.charge.tokens - route.charge.uncached
+    if request.adapter is not None:
+        if assume_adapter(route.worker, request.adapter):
+            route.new_adapter = request.adapter
+        assume_adapter(route.decode_worker, request.adapter)
     return 0
+
+
+cdef inline double predict(Pool pool, Request request, Worker worker, const Charge* charge) except -2:
+    if not pool.selector.estimates:
+        return -1
+    cdef double delay = pool.forecast.wait(worker, pool.guard.now) + pool.forecast.seconds_for(worker, charge.uncached)
+    if request.adapter is not None and not worker.has_adapter(request.adapter):
+        delay += pool.settings.adapter_load_time
+    return delay
+
+
+cdef inline void count_route(Worker worker, const Charge* charge) noexcept:
+    worker.traffic.routes += 1
+    worker.traffic.input_tokens += charge.tokens
+    worker.traffic.matched_tokens += charge.tokens - charge.uncached
 
 
 cdef list explain_pool(Pool pool, Request request):
     cdef Worker worker
     cdef list rows = []
     pool.locate(request)
+    cdef list preferred = None if request.adapter is None else candidates_for_adapter(pool, request)
     pool.selector.prepare(pool, request)
-    for worker in pool.candidates():
+    for worker in preferred or pool.candidates():
         score = pool.selector.score(pool, request, worker)
         rows.append((score, worker.last_routed, worker.slot, worker, pool.matched(request, worker), worker.open_routes))
     rows.sort()

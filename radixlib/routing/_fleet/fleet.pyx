@@ -6,9 +6,20 @@ from libc.stdint cimport uint64_t
 
 from radixlib._core.arguments cimport brief, check_flag, check_number
 from radixlib._core.event_types cimport check_events
+from radixlib.routing._fleet.adapters cimport check_adapters
 from radixlib.routing._fleet.circuit cimport HALF_OPEN, OPEN, BreakerRule
 from radixlib.routing._fleet.pool cimport notify
-from radixlib.routing._fleet.worker cimport DECODE, REGULAR, Report, check_name, new_worker, role_name
+from radixlib.routing._fleet.worker cimport (
+    DECODE,
+    REGULAR,
+    Charge,
+    Report,
+    check_capacity,
+    check_max_load,
+    check_url,
+    new_worker,
+    role_name,
+)
 from radixlib.routing._index.holdings cimport MAX_WORKERS
 from radixlib.routing._index.pool_index cimport PoolIndex
 
@@ -42,10 +53,11 @@ cdef class PolicySource:
 @cython.final
 cdef class Fleet(Guard):
     def __cinit__(
-        self, PolicySource policies not None, clock, uint64_t seed, *, chars_per_token, report_ttl, breaker,
-        count_event_copies,
+        self, PolicySource policies not None, clock, uint64_t seed, *, bint is_seeded, chars_per_token, report_ttl,
+        breaker, count_event_copies, adapter_load_time,
     ):
-        self.policies, self.clock, self.random_state = policies, clock, seed
+        self.policies, self.clock, self.random_state, self.is_seeded = policies, clock, seed, is_seeded
+        self.settings.adapter_load_time = check_number(adapter_load_time, "adapter_load_time")
         self.settings.chars_per_token = check_number(chars_per_token, "chars_per_token", 0.01, 1024)
         self.settings.report_ttl = check_number(report_ttl, "report_ttl")
         self.settings.count_event_copies = check_flag(count_event_copies, "count_event_copies")
@@ -81,9 +93,10 @@ cdef class Fleet(Guard):
         if not worker.open_routes:
             self.draining.discard(worker)
 
-    def add_worker(self, url, role, model, capacity, bootstrap_port, metadata):
-        cdef Worker worker = new_worker(self, check_name(url, "url"), role, model, capacity, bootstrap_port, metadata)
+    def add_worker(self, url, role, model, capacity, bootstrap_port, metadata, max_load):
+        cdef Worker worker = new_worker(self, check_url(url, "url"), role, model, capacity, bootstrap_port, metadata)
         cdef Worker replaced
+        worker.route_limit = check_max_load(max_load)
         self.enter_bound()
         try:
             replaced = self.workers.get(worker.url)
@@ -95,7 +108,7 @@ cdef class Fleet(Guard):
         return worker
 
     def remove_worker(self, url):
-        url = check_name(url, "url")
+        url = check_url(url, "url")
         self.enter()
         try:
             worker = self.find(url)
@@ -109,7 +122,7 @@ cdef class Fleet(Guard):
         return worker
 
     def worker(self, url):
-        url = check_name(url, "url")
+        url = check_url(url, "url")
         self.enter()
         try:
             return self.find(url)
@@ -126,7 +139,7 @@ cdef class Fleet(Guard):
     def set_healthy(self, url, healthy):
         cdef bint is_healthy = check_flag(healthy, "healthy")
         cdef Worker worker
-        url = check_name(url, "url")
+        url = check_url(url, "url")
         self.enter()
         try:
             worker = self.find(url)
@@ -135,12 +148,70 @@ cdef class Fleet(Guard):
         finally:
             self.leave()
 
+    def set_capacity(self, url, capacity):
+        cdef int64_t tokens = check_capacity(capacity)
+        cdef Worker worker
+        url = check_url(url, "url")
+        self.enter()
+        try:
+            worker = self.find(url)
+            (<Pool>worker.pool).index.set_capacity(worker.slot, tokens)
+            worker.kv_tokens = tokens
+        finally:
+            self.leave()
+
+    def set_max_load(self, url, max_load):
+        cdef int64_t limit = check_max_load(max_load)
+        cdef Worker worker
+        url = check_url(url, "url")
+        self.enter()
+        try:
+            worker = self.find(url)
+            worker.route_limit = limit
+            (<Pool>worker.pool).update(worker)
+        finally:
+            self.leave()
+
+    def set_adapters(self, url, names):
+        cdef frozenset adapters = check_adapters(names)
+        cdef Worker worker
+        url = check_url(url, "url")
+        self.enter()
+        try:
+            worker = self.find(url)
+            worker.loaded_adapters = adapters
+            worker.assumed_adapters.clear()
+        finally:
+            self.leave()
+
+    def reset_worker(self, url):
+        cdef Worker worker
+        url = check_url(url, "url")
+        self.enter()
+        try:
+            worker = self.find(url)
+            (<Pool>worker.pool).reset(worker)
+        finally:
+            self.leave()
+
+    @property
+    def chars_per_token(self):
+        return self.settings.chars_per_token
+
+    def summary(self):
+        self.catch_up()
+        return f"workers={len(self.workers)} load={self.totals.load} routes={self.totals.routes}"
+
+    def time(self):
+        self.catch_up()
+        return self.now
+
     def report_load(self, url, tokens, kv_usage):
         cdef int64_t queued = -1 if tokens is None else llround(check_number(tokens, "tokens", 0, MAX_REPORTED_TOKENS))
         cdef double usage = -1 if kv_usage is None else check_number(kv_usage, "kv_usage", 0, 1)
         cdef Worker worker
         cdef Pool pool
-        url = check_name(url, "url")
+        url = check_url(url, "url")
         self.enter()
         try:
             worker = self.find(url)
@@ -157,7 +228,7 @@ cdef class Fleet(Guard):
     def apply_events(self, url, events):
         cdef list checked = check_events(events)
         cdef Worker worker
-        url = check_name(url, "url")
+        url = check_url(url, "url")
         self.enter_bound()
         try:
             worker = self.find(url)
@@ -176,7 +247,7 @@ cdef class Fleet(Guard):
             for pool in pools_of(self):
                 pool.review()
                 by_role[<int>pool.role] += pool.size
-                available += pool.candidate_count
+                available += count_available(pool)
                 index_size += pool.index.size()
             for worker in self.workers.values():
                 healthy += worker.is_healthy
@@ -200,6 +271,25 @@ cdef class Fleet(Guard):
                 pending_tokens=pending_tokens,
                 index_size=index_size,
             )
+        finally:
+            self.leave()
+
+    def worker_stats(self):
+        cdef Worker worker
+        self.enter_bound()
+        try:
+            return [
+                dict(
+                    worker.traffic,
+                    worker=worker,
+                    state=worker.state_now(),
+                    load=worker.open_routes,
+                    pending_tokens=worker.prefill_work,
+                    speed=(<Pool>worker.pool).forecast.speed_of(worker),
+                    expected_wait=(<Pool>worker.pool).forecast.wait(worker, self.now),
+                )
+                for worker in self.workers.values()
+            ]
         finally:
             self.leave()
 
@@ -228,6 +318,15 @@ cdef list pools_of(Fleet fleet):
         for pool in (deployment.prompt_pool, deployment.decode_pool)
         if pool is not None
     ]
+
+
+cdef Py_ssize_t count_available(Pool pool) noexcept:
+    cdef Py_ssize_t count = pool.candidate_count
+    if not count:
+        pool.ignore_backoff(True)
+        count = pool.candidate_count
+        pool.ignore_backoff(False)
+    return count
 
 
 cdef int join(Fleet fleet, Worker worker, Worker replaced) except -1:
@@ -315,6 +414,22 @@ cdef int check_pool(Pool pool) except -1:
             candidates += worker.is_candidate
             open_routes += worker.open_routes
             prefills += worker.prefills
+            check_prefills(worker)
     if (size, candidates, open_routes, prefills) != (pool.size, pool.candidate_count, pool.open_routes, pool.prefills):
         raise RadixError(f"the {role_name(pool.role)} pool of model {pool.model!r} miscounts its workers or routes")
     return pool.index.check()
+
+
+cdef int check_prefills(Worker worker) except -1:
+    cdef const Charge* charge = worker.first_prefill
+    cdef int64_t count = 0, work = 0, awaited_work = 0
+    cdef bint is_awaited = False
+    while charge != NULL:
+        is_awaited |= charge == worker.awaited
+        count += 1
+        work += charge.uncached
+        awaited_work += charge.uncached if is_awaited else 0
+        charge = charge.newer
+    if (count, work, awaited_work) != (worker.prefills, worker.prefill_work, worker.awaited_work):
+        raise RadixError(f"worker {worker.url!r} miscounts its prefills")
+    return 0

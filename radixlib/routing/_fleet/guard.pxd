@@ -16,7 +16,10 @@ cdef class Guard:
     cdef Mutex mutex
     cdef object clock
     cdef double now  # as of the current call; it never goes back
+    cdef double clock_offset  # all that the clock has stepped back by
     cdef uint64_t random_state
+    cdef bint is_seeded
+    cdef uint64_t process  # tells a forked child from its parent
     cdef Deferred deferred
 
     # Takes the mutex, reads the clock and runs what was deferred.

@@ -1,9 +1,24 @@
 """Entry to a router, and the queue of work that may not wait for its mutex."""
 
+import os
+
 cimport cython
 from libc.math cimport INFINITY
 
 from radixlib._core.arguments cimport check_number
+
+
+cdef double END_OF_TIME = 1e300
+cdef uint64_t this_process = 0
+
+
+def _after_fork():
+    global this_process
+    this_process = int.from_bytes(os.urandom(8))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 cdef class Deferred:
@@ -21,13 +36,16 @@ cdef class Deferred:
 cdef class Guard:
     def __cinit__(self):
         self.mutex = Mutex("router")
-        self.now = -INFINITY
+        self.now, self.process = -INFINITY, this_process
 
     cdef int enter(self) except -1:
         cdef Deferred work
         self.mutex.acquire()
         try:
-            self.now = max(self.now, check_number(self.clock(), "the clock's time", -INFINITY))
+            set_time(self, check_number(self.clock(), "the clock's time", -INFINITY))
+            if self.process != this_process and not self.is_seeded:
+                self.process = this_process
+                self.random_state ^= this_process
             while True:
                 with cython.critical_section(self):
                     work = self.deferred
@@ -49,3 +67,12 @@ cdef class Guard:
             self.enter()
             self.leave()
         return 0
+
+
+cdef inline void set_time(Guard guard, double reading) noexcept:
+    """After the clock steps back, time goes on from where it was."""
+    reading = min(max(reading, -END_OF_TIME), END_OF_TIME)
+    if reading + guard.clock_offset < guard.now:
+        guard.clock_offset = guard.now - reading
+    else:
+        guard.now = min(reading + guard.clock_offset, END_OF_TIME)

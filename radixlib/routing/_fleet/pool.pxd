@@ -2,6 +2,7 @@ cimport cython
 from libc.stdint cimport int32_t, int64_t
 
 from radixlib.routing._fleet.circuit cimport BreakerRule, Outcome
+from radixlib.routing._fleet.forecast cimport Forecast
 from radixlib.routing._fleet.guard cimport Guard
 from radixlib.routing._fleet.worker cimport Charge, Role, Worker
 from radixlib.routing._index.pool_index cimport PoolIndex
@@ -13,6 +14,8 @@ cdef struct Settings:
     double report_ttl
     BreakerRule breaker
     bint count_event_copies
+    double adapter_load_time
+    bint draws_ties  # other routers see the same state, so equal choices are drawn at random
 
 
 # The request that is being routed. Its router reuses it from call to call.
@@ -23,6 +26,8 @@ cdef class Request:
     cdef object model
     cdef object namespace
     cdef object routing_key
+    cdef str adapter
+    cdef Worker pinned
     cdef bint has_exclusions
     cdef int64_t num_tokens
     cdef double units_per_token  # characters for text, else 1
@@ -40,6 +45,8 @@ cdef class Selector:
     cdef int64_t block_size  # of the index that it needs; 0 for none
     cdef int64_t max_size    # of that index; -1 leaves it to the workers' capacities
     cdef bint runs_python
+    cdef bint estimates      # whether its routes have an `expected_delay`
+    cdef double prefill_rate  # in tokens a second, until first tokens show better
 
     # A worker joins, before the pool lists it.
     cdef int add(self, Pool pool, Worker worker) except -1
@@ -65,7 +72,8 @@ cdef class Binding:
     cdef Selector selector
     cdef object on_worker_added
     cdef object on_worker_removed
-    cdef object on_route_ended     # None where the policy does not listen
+    cdef object on_first_token     # None where the policy does not listen, as is the next
+    cdef object on_route_ended
 
 
 # The workers of one model and role, with their policy's state and their indexes.
@@ -80,7 +88,8 @@ cdef class Pool:
     cdef Py_ssize_t size
     cdef Py_ssize_t candidate_count
     cdef list listed           # the candidates, or None until they are asked for
-    cdef double next_review    # when a breaker half-opens or a report expires
+    cdef double next_review    # when a breaker half-opens, a pause ends or a report expires
+    cdef bint ignores_backoff  # for a request that would otherwise have no candidate
     cdef int64_t stamp         # routes so far
     cdef int64_t open_routes   # of its present workers, as is the next
     cdef int64_t prefills
@@ -88,14 +97,20 @@ cdef class Pool:
     cdef Binding policy
     cdef Selector selector     # the policy's
     cdef PoolIndex index
+    cdef Forecast forecast
 
     cdef int bind(self, Binding policy) except -1
     cdef int add(self, Worker worker) except -1
     cdef int remove(self, Worker worker) except -1
+    # Its engine has restarted.
+    cdef int reset(self, Worker worker) except -1
     cdef int apply_events(self, Worker worker, list events) except -1
     cdef void update(self, Worker worker) noexcept
     cdef void review(self) noexcept
     cdef list candidates(self)
+    cdef void ignore_backoff(self, bint ignores) noexcept
+    # What `selector` chooses if only `workers`, which are some of the candidates, are eligible.
+    cdef Worker choose_among(self, Selector selector, Request request, list workers)
 
     cdef int locate(self, Request request) except -1
     # In tokens, for the request last located.
@@ -106,6 +121,10 @@ cdef class Pool:
     cdef void withdraw(self, Worker worker, const Charge* charge) noexcept
     cdef void open(self, Worker worker, Charge* charge) noexcept
     cdef void first_token(self, Worker worker, Charge* charge, int64_t cached) noexcept
+    # These three say what an open route has shown of its worker. `close` follows.
+    cdef void answered(self, Worker worker, const Charge* charge) noexcept
+    cdef void unanswered(self, Worker worker, const Charge* charge, bint only_if_overdue) noexcept
+    cdef void refused(self, Worker worker, const Charge* charge, double retry_after) noexcept
     cdef void close(self, Worker worker, Charge* charge, Outcome outcome) noexcept
 
     cdef inline Worker at(self, int32_t slot):

@@ -5,10 +5,34 @@ import logging
 cimport cython
 from libc.math cimport INFINITY
 
-from radixlib.routing._fleet.circuit cimport OPEN, breaker_admits, breaker_begin, breaker_end, breaker_wake
+from radixlib.routing._fleet.backoff cimport (
+    BUSY,
+    NO_TROUBLE,
+    UNRESPONSIVE,
+    backoff_answered,
+    backoff_extend,
+    backoff_pause,
+    backoff_wake,
+)
+from radixlib.routing._fleet.circuit cimport (
+    CLOSED,
+    OPEN,
+    breaker_admits,
+    breaker_begin,
+    breaker_end,
+    breaker_judge,
+    breaker_wake,
+    shift,
+)
 from radixlib.routing._fleet.worker cimport PREFILL
 from radixlib.routing._index.sent cimport SentIndex
 
+
+# A route that ends unanswered is a strike against its worker, and one that was overdue is several. So many in a row
+# make the worker unresponsive.
+cdef int64_t OVERDUE_STRIKES = 4
+cdef int64_t MAX_STRIKES = 12
+cdef double MAX_RETRY_AFTER = 60
 
 cdef object logger = logging.getLogger("radixlib.routing")
 
@@ -20,6 +44,9 @@ cdef class Request:
 
 
 cdef class Selector:
+    def __cinit__(self):
+        self.prefill_rate = 10_000
+
     cdef int add(self, Pool pool, Worker worker) except -1:
         return 0
 
@@ -55,8 +82,11 @@ cdef class Selector:
 
 @cython.final
 cdef class Binding:
-    def __cinit__(self, template, Selector selector not None, on_worker_added, on_worker_removed, on_route_ended):
-        self.template, self.selector, self.on_route_ended = template, selector, on_route_ended
+    def __cinit__(
+        self, template, Selector selector not None, on_worker_added, on_worker_removed, on_first_token, on_route_ended
+    ):
+        self.template, self.selector = template, selector
+        self.on_first_token, self.on_route_ended = on_first_token, on_route_ended
         self.on_worker_added, self.on_worker_removed = on_worker_added, on_worker_removed
 
 
@@ -64,7 +94,14 @@ cdef class Binding:
 cdef class Pool:
     def __cinit__(self):
         self.slots, self.vacant = [], []
+        self.forecast = Forecast()
         self.next_review = INFINITY
+
+    def _speed_of(self, Worker worker not None):
+        return self.forecast.speed_of(worker)
+
+    def _wait_of(self, Worker worker not None):
+        return self.forecast.wait(worker, worker.guard.now)
 
     cdef int bind(self, Binding policy) except -1:
         if policy is self.policy:
@@ -77,6 +114,7 @@ cdef class Pool:
                 selector.add(self, worker)
                 policy.on_worker_added(worker)
         self.policy, self.selector = policy, selector
+        self.forecast.assume(selector.prefill_rate)
         self.index.adopt(sent, selector.block_size, selector.max_size)
         for worker in self.slots:
             if worker is not None:
@@ -99,6 +137,7 @@ cdef class Pool:
             raise
         self.slots[self.vacant.pop()] = worker
         self.size += 1
+        self.forecast.resize(self.size)
         self.update(worker)
         return 0
 
@@ -110,9 +149,25 @@ cdef class Pool:
         self.update(worker)
         self.slots[worker.slot] = None
         self.size -= 1
+        self.forecast.resize(self.size)
+        self.forecast.forget(worker)
         self.open_routes -= worker.open_routes
         self.prefills -= worker.prefills
         return self.index.remove_worker(worker.slot)
+
+    cdef int reset(self, Worker worker) except -1:
+        self.index.clear_worker(worker.slot)
+        self.forecast.forget(worker)
+        shift(&worker.breaker, CLOSED)
+        worker.backoff.trouble, worker.backoff.is_paused, worker.backoff.strikes = NO_TROUBLE, False, 0
+        worker.backoff.stamp = self.stamp
+        worker.overtake(NULL)
+        worker.done_at = worker.queued.expires_at = worker.usage.expires_at = -INFINITY
+        worker.foreign_work = 0
+        worker.loaded_adapters = frozenset()
+        worker.assumed_adapters.clear()
+        self.update(worker)
+        return 0
 
     cdef int apply_events(self, Worker worker, list events) except -1:
         cdef int64_t unfinished_from = worker.first_prefill.stamp if worker.first_prefill != NULL else self.stamp + 1
@@ -120,16 +175,18 @@ cdef class Pool:
 
     cdef void update(self, Worker worker) noexcept:
         cdef bint is_candidate = (
-            worker.is_healthy
+            worker.pool is self
             and not worker.is_excluded
-            and worker.pool is self
-            and breaker_admits(&worker.breaker, &self.settings.breaker)
+            and worker.open_routes < worker.route_limit
+            and (worker.is_pinned or is_trusted(self, worker))
         )
         if is_candidate != worker.is_candidate:
             worker.is_candidate, self.listed = is_candidate, None
             self.candidate_count += 1 if is_candidate else -1
         if worker.breaker.circuit == OPEN:
             self.next_review = min(self.next_review, worker.breaker.half_opens_at)
+        if worker.backoff.is_paused:
+            self.next_review = min(self.next_review, worker.backoff.resumes_at)
         if worker.foreign_work:
             self.next_review = min(self.next_review, worker.queued.expires_at)
         self.selector.changed(self, worker)
@@ -142,6 +199,7 @@ cdef class Pool:
         for worker in self.slots:
             if worker is not None:
                 breaker_wake(&worker.breaker, self.guard.now)
+                backoff_wake(&worker.backoff, self.guard.now)
                 if not worker.is_fresh(&worker.queued):
                     worker.foreign_work = 0
                 self.update(worker)
@@ -150,6 +208,25 @@ cdef class Pool:
         if self.listed is None:
             self.listed = [worker for worker in self.slots if worker is not None and (<Worker>worker).is_candidate]
         return self.listed
+
+    cdef void ignore_backoff(self, bint ignores) noexcept:
+        cdef Worker worker
+        self.ignores_backoff = ignores
+        for worker in self.slots:
+            if worker is not None and worker.is_passed_over():
+                self.update(worker)
+
+    cdef Worker choose_among(self, Selector selector, Request request, list workers):
+        cdef set wanted = set(workers)
+        cdef list others = [worker for worker in self.candidates() if worker not in wanted]
+        cdef bint had_exclusions = request.has_exclusions
+        request.has_exclusions = had_exclusions or len(others) > 0
+        set_excluded(self, others, True)
+        try:
+            return selector.choose(self, request)
+        finally:
+            set_excluded(self, others, False)
+            request.has_exclusions = had_exclusions
 
     cdef int locate(self, Request request) except -1:
         return self.index.locate(request.prompt, request.model if self.model is None else None, request.namespace)
@@ -175,26 +252,89 @@ cdef class Pool:
     cdef void open(self, Worker worker, Charge* charge) noexcept:
         self.index.trim(worker.slot)
         worker.charge(charge)
+        self.forecast.sent(worker, charge, self.guard.now)
         charge.epoch = breaker_begin(&worker.breaker)
         self.open_routes += 1
         self.prefills += charge.in_prefill
         self.update(worker)
+        if self.forecast.unusual:
+            # A worker that is avoided as slow gives no new timings, so each route reconsiders one worker in turn.
+            worker = self.at(self.stamp % len(self.slots))
+            if worker is not None and self.forecast.reassess(worker):
+                self.update(worker)
 
     cdef void first_token(self, Worker worker, Charge* charge, int64_t cached) noexcept:
+        cdef int64_t computed = charge.tokens - cached if cached >= 0 else charge.uncached
+        self.forecast.first_token(worker, charge, computed, self.guard.now)
+        backoff_answered(&worker.backoff, charge.stamp)
         self.prefills -= 1
+        worker.overtake(charge)
         worker.end_prefill(charge)
         if self.role == PREFILL:
             self.open_routes -= 1
             worker.discharge(charge)
+        self.forecast.settle(worker, self.guard.now)
         self.selector.prefilled(self, worker, charge, cached)
         self.update(worker)
 
+    cdef void answered(self, Worker worker, const Charge* charge) noexcept:
+        if charge.in_prefill:
+            self.forecast.answered(worker, charge, self.guard.now)
+            worker.overtake(charge)
+        backoff_answered(&worker.backoff, charge.stamp)
+
+    cdef void unanswered(self, Worker worker, const Charge* charge, bint only_if_overdue) noexcept:
+        if charge.stamp <= worker.backoff.stamp or charge.started < worker.answered_at:
+            return  # it has been paused for this already, or has answered others meanwhile
+        if self.forecast.is_overdue(worker, charge, self.guard.now):
+            worker.backoff.strikes += OVERDUE_STRIKES
+        elif not only_if_overdue and self.forecast.answers > worker.backoff.answers_at_strike:
+            worker.backoff.strikes += 1
+        else:
+            return
+        worker.backoff.answers_at_strike = self.forecast.answers
+        if worker.backoff.strikes >= MAX_STRIKES and another_answers(self, worker):
+            backoff_pause(&worker.backoff, UNRESPONSIVE, self.stamp, self.guard.now)
+
+    cdef void refused(self, Worker worker, const Charge* charge, double retry_after) noexcept:
+        if charge.stamp > worker.backoff.stamp:  # requests that were refused together count once
+            backoff_pause(&worker.backoff, BUSY, self.stamp, self.guard.now)
+        if retry_after:
+            backoff_extend(&worker.backoff, self.guard.now + min(retry_after, MAX_RETRY_AFTER))
+
     cdef void close(self, Worker worker, Charge* charge, Outcome outcome) noexcept:
+        cdef bint was_in_prefill = charge.in_prefill
         self.prefills -= charge.in_prefill
         self.open_routes -= charge.is_open
         worker.discharge(charge)
-        breaker_end(&worker.breaker, &self.settings.breaker, charge.epoch, outcome, self.guard.now)
+        if was_in_prefill:
+            self.forecast.settle(worker, self.guard.now)
+        breaker_end(&worker.breaker, charge.epoch)
+        breaker_judge(&worker.breaker, &self.settings.breaker, charge.epoch, outcome, self.guard.now)
         self.update(worker)
+
+
+cdef inline bint is_trusted(Pool pool, Worker worker) noexcept:
+    return (
+        worker.is_healthy
+        and breaker_admits(&worker.breaker, &pool.settings.breaker)
+        and (pool.ignores_backoff or not worker.is_passed_over())
+    )
+
+
+cdef bint another_answers(Pool pool, Worker worker) noexcept:
+    """Where every worker leaves requests unanswered, the fault is with the clients or the load."""
+    cdef Worker other
+    for other in pool.slots:
+        if other is not None and other is not worker and other.is_healthy and other.backoff.strikes < OVERDUE_STRIKES:
+            return True
+    return False
+
+
+cdef void set_excluded(Pool pool, list workers, bint is_excluded) noexcept:
+    for worker in workers:
+        (<Worker>worker).is_excluded = is_excluded
+        pool.update(<Worker>worker)
 
 
 cdef int notify(object hook, object subject) except -1:

@@ -1,4 +1,5 @@
 cimport cython
+from libc.stdint cimport int64_t
 
 from radixlib.routing._fleet.fleet cimport Fleet
 from radixlib.routing._fleet.guard cimport Deferred
@@ -11,6 +12,8 @@ cdef enum Ending:
     BLAMED
     CANCELLED
     ABANDONED
+    SUSPECTED
+    REFUSED
 
 
 @cython.final
@@ -22,4 +25,14 @@ cdef class Route(Deferred):
     cdef Charge decode_charge  # only where the pools are split
     cdef bint has_first_token
     cdef Ending ending       # set once, by whoever ends it first
-    cdef Worker blamed
+    cdef Worker blamed       # or suspected, or busy
+    cdef double retry_after
+    cdef double predicted    # seconds to the first token, or -1
+    cdef double waited       # seconds to the first token, once it has come
+    cdef int64_t cached      # the engine's own count, or -1
+    cdef int64_t cached_at_end  # as `release` gave it, or -1
+    cdef str new_adapter     # that this route made its workers load
+    cdef dict tried          # by worker, in the attempts that this one retries: a suspect's breaker epoch, or else None
+
+    # What a retry of this route has as its `tried`.
+    cdef dict tried_so_far(self)

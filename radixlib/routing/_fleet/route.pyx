@@ -1,19 +1,20 @@
 """A route: the lease on a worker's time that one request holds."""
 
 cimport cython
-from libc.stdint cimport int64_t
 
-from radixlib._core.arguments cimport brief, check_int
-from radixlib.routing._fleet.circuit cimport FAILED, SUCCEEDED, UNKNOWN, Outcome
+from radixlib._core.arguments cimport brief, check_int, check_number
+from radixlib.routing._fleet.circuit cimport FAILED, SUCCEEDED, UNKNOWN, Outcome, breaker_judge
 from radixlib.routing._fleet.pool cimport Pool, notify
+from radixlib.routing._fleet.worker cimport DECODE
 
 
 @cython.final
 cdef class Route(Deferred):
     """One request's claim on `worker`, which reads the prompt, and on `decode_worker`, which writes the answer.
 
-    The two are the same worker unless the pools are split. Use it in a `with` block, or end it with `release`, `fail`
-    or `cancel`: the first of them counts, and the rest do nothing. A route that is dropped releases itself.
+    The two are the same worker unless the pools are split. Use it in a `with` block, or end it with `release`, `fail`,
+    `suspect`, `busy` or `cancel`: the first of them counts, and the rest do nothing. A route that is dropped gives
+    its load back too.
     """
 
     def __init__(self):
@@ -32,10 +33,10 @@ cdef class Route(Deferred):
         return self
 
     def __exit__(self, kind, error, traceback, /):
-        end(self, RELEASED if kind is None else ABANDONED, None)
+        end(self, RELEASED if kind is None else ABANDONED)
 
     def __del__(self):
-        if claim(self, ABANDONED, None):
+        if claim(self, ABANDONED, None, -1, 0):
             self.fleet.defer(self)
 
     @property
@@ -49,69 +50,127 @@ cdef class Route(Deferred):
         return self.charge.tokens - self.charge.uncached
 
     @property
+    def expected_delay(self):
+        """The seconds from `route()` to the first token, as predicted then. None if the policy has no estimate."""
+        return self.predicted if self.fleet is not None and self.predicted >= 0 else None
+
+    @property
+    def delay(self):
+        """The seconds from `route()` to `first_token()`, or None before that."""
+        return self.waited if self.has_first_token else None
+
+    @property
+    def cached_tokens(self):
+        """The engine's own count of cached tokens, as `first_token` or `release` gave it, or None."""
+        return self.cached if self.fleet is not None and self.cached >= 0 else None
+
+    @property
     def state(self):
-        """"open", "released", "failed", "cancelled", or "abandoned" if it was dropped or left by an exception."""
-        return ("open", "released", "failed", "cancelled", "abandoned")[<int>self.ending]
+        """"open", "released", "failed", "suspected", "cancelled" (also by `busy`) or "abandoned".
+
+        A route is abandoned if it was dropped, or its `with` block was left by an exception.
+        """
+        return ("open", "released", "failed", "cancelled", "abandoned", "suspected", "cancelled")[<int>self.ending]
 
     def first_token(self, cached_tokens=None):
         """The prefill is done. `cached_tokens` is the engine's own hit count, if known. Only the first call counts."""
-        cdef int64_t cached = -1 if cached_tokens is None else check_int(cached_tokens, "cached_tokens")
+        cdef int64_t cached = check_cached(self, cached_tokens)
         if self.fleet is None or self.ending != NOT_YET or self.has_first_token:
             return
         self.fleet.enter()
-        if self.charge.in_prefill:
-            self.has_first_token = True
-            end_prefill(self, min(cached, self.charge.tokens))
-        self.fleet.leave()
+        try:
+            if self.charge.in_prefill:
+                self.has_first_token, self.waited = True, self.fleet.now - self.charge.started
+                end_prefill(self, cached)
+        finally:
+            self.fleet.leave()
 
-    def release(self):
-        """The request is over, and its workers did well."""
-        end(self, RELEASED, None)
+    def release(self, cached_tokens=None):
+        """The request was answered. `cached_tokens` is for engines that give their hit count only at the end."""
+        end(self, RELEASED, None, check_cached(self, cached_tokens))
 
     def fail(self, worker=None):
         """Blame `worker` (a worker of this route or its URL; by default `self.worker`), and release.
 
         Before the first token, this also takes back what the route added to the index.
         """
-        if self.fleet is None:
-            return
-        if worker is None or worker is self.worker or (isinstance(worker, str) and worker == self.worker.url):
-            end(self, BLAMED, self.worker)
-        elif worker is self.decode_worker or (isinstance(worker, str) and worker == self.decode_worker.url):
-            end(self, BLAMED, self.decode_worker)
-        elif isinstance(worker, (str, Worker)):
-            raise ValueError(f"worker must be one of this route's workers, not {brief(worker)}")
-        else:
-            raise TypeError(f"worker must be a Worker, a URL or None, not {brief(worker)}")
+        end(self, BLAMED, own_worker(self, worker))
+
+    def suspect(self, worker=None):
+        """Like `fail`, for an error that may be the request's own fault.
+
+        The worker is blamed only if a route made with `retry_of=self`, or a retry of that one, is answered.
+        """
+        end(self, SUSPECTED, own_worker(self, worker))
+
+    def busy(self, retry_after=None, worker=None):
+        """The worker said "not now". This ends the route as `cancel` does, and the worker is passed over for a while.
+
+        The pause grows while it keeps refusing, and is at least `retry_after` seconds, of which a minute is honoured.
+        `worker` is as for `fail`.
+        """
+        cdef double seconds = 0 if retry_after is None else check_number(retry_after, "retry_after")
+        end(self, REFUSED, own_worker(self, worker), -1, seconds)
 
     def cancel(self):
         """The request was never sent: release, blame nobody, and take back what the route added to the index."""
-        end(self, CANCELLED, None)
+        end(self, CANCELLED)
+
+    cdef dict tried_so_far(self):
+        cdef Worker worker = self.worker if self.blamed is None else self.blamed
+        cdef dict tried = {} if self.tried is None else dict(self.tried)
+        cdef int64_t epoch = self.charge.epoch if worker is self.worker else self.decode_charge.epoch
+        tried[worker] = epoch if self.ending == SUSPECTED else None
+        return tried
 
     cdef int run(self) except -1:
         cdef bint is_split = self.decode_worker is not self.worker
+        count_cached(self, self.cached_at_end)
         close(self, self.worker, &self.charge)
         if is_split:
             close(self, self.decode_worker, &self.decode_charge)
-        self.fleet.totals.failures += self.ending == BLAMED
+        if self.ending == BLAMED:
+            count_failure(self, self.blamed)
+        elif self.ending == REFUSED:
+            self.blamed.traffic.refusals += 1
+        elif self.ending == RELEASED and self.tried is not None:
+            blame_suspects(self)
+        if self.new_adapter is not None and was_not_served(self):
+            self.worker.assumed_adapters.pop(self.new_adapter, None)
+            self.decode_worker.assumed_adapters.pop(self.new_adapter, None)
         tell_policy(self, self.worker)
         if is_split:
             tell_policy(self, self.decode_worker)
         return 0
 
 
-cdef inline bint claim(Route route, Ending ending, Worker blamed) noexcept:
+cdef inline int64_t check_cached(Route route, object cached_tokens) except -2:
+    return -1 if cached_tokens is None else min(check_int(cached_tokens, "cached_tokens"), route.charge.tokens)
+
+
+cdef Worker own_worker(Route route, object worker):
+    if worker is None or route.fleet is None:
+        return route.worker
+    if not isinstance(worker, (str, Worker)):
+        raise TypeError(f"worker must be a Worker, a URL or None, not {brief(worker)}")
+    for own in (route.worker, route.decode_worker):
+        if worker is own or (isinstance(worker, str) and worker == (<Worker>own).url):
+            return <Worker>own
+    raise ValueError(f"worker must be one of this route's workers, not {brief(worker)}")
+
+
+cdef inline bint claim(Route route, Ending ending, Worker blamed, int64_t cached, double retry_after) noexcept:
     cdef bint is_first
     with cython.critical_section(route):
         is_first = route.ending == NOT_YET and route.fleet is not None
         if is_first:
-            route.ending, route.blamed = ending, blamed
+            route.ending, route.blamed, route.cached_at_end, route.retry_after = ending, blamed, cached, retry_after
     return is_first
 
 
-cdef inline int end(Route route, Ending ending, Worker blamed) except -1:
+cdef inline int end(Route route, Ending ending, Worker blamed=None, int64_t cached=-1, double retry_after=0) except -1:
     """Ending never waits for the mutex: the collector may close a generator's `with` block inside any other call."""
-    if claim(route, ending, blamed):
+    if claim(route, ending, blamed, cached, retry_after):
         route.fleet.defer(route)
         if not route.fleet.mutex.owner:
             route.fleet.enter()
@@ -119,29 +178,83 @@ cdef inline int end(Route route, Ending ending, Worker blamed) except -1:
     return 0
 
 
-cdef void end_prefill(Route route, int64_t cached) noexcept:
+cdef int end_prefill(Route route, int64_t cached) except -1:
     cdef Worker worker = route.worker
-    if worker.pool is not None:
-        (<Pool>worker.pool).first_token(worker, &route.charge, cached)
+    cdef Pool pool = <Pool>worker.pool
+    count_cached(route, cached)
+    if pool is not None:
+        pool.first_token(worker, &route.charge, cached)
     elif worker is route.decode_worker:
         worker.end_prefill(&route.charge)
     else:
         worker.discharge(&route.charge)
         route.fleet.note_drained(worker)
     route.fleet.totals.load -= not route.charge.is_open
+    if route.tried is not None:
+        blame_suspects(route)
+    if pool is not None and pool.policy.on_first_token is not None:
+        notify(pool.policy.on_first_token, route)
+    return 0
+
+
+cdef inline bint was_not_served(Route route) noexcept:
+    return route.ending != RELEASED and route.ending != ABANDONED and not route.has_first_token
 
 
 cdef void close(Route route, Worker worker, Charge* charge) noexcept:
-    cdef Outcome outcome = SUCCEEDED if route.ending == RELEASED else FAILED if worker is route.blamed else UNKNOWN
+    cdef Pool pool = <Pool>worker.pool
+    cdef bint is_named = worker is route.blamed
+    cdef Outcome outcome = UNKNOWN
     route.fleet.totals.load -= charge.is_open
-    if worker.pool is None:
+    if pool is None:
         worker.discharge(charge)
         route.fleet.note_drained(worker)
         return
-    if (route.ending == BLAMED or route.ending == CANCELLED) and not route.has_first_token:
-        (<Pool>worker.pool).withdraw(worker, charge)
+    if was_not_served(route):
+        pool.withdraw(worker, charge)
         worker.refund(charge)
-    (<Pool>worker.pool).close(worker, charge, outcome)
+    if route.ending == RELEASED:
+        outcome = SUCCEEDED
+        if charge.in_prefill or worker.kind == DECODE:
+            pool.answered(worker, charge)
+    elif route.ending == REFUSED:
+        if is_named:
+            pool.refused(worker, charge, route.retry_after)
+    elif route.ending == BLAMED:
+        outcome = FAILED if is_named else UNKNOWN
+        if is_named and charge.in_prefill and pool.settings.breaker.failure_threshold:
+            pool.unanswered(worker, charge, True)  # quick failures are the breaker's business
+    elif charge.in_prefill and (is_named or route.blamed is None):
+        pool.unanswered(worker, charge, route.ending == CANCELLED)
+    pool.close(worker, charge, outcome)
+
+
+cdef inline void count_cached(Route route, int64_t cached) noexcept:
+    if cached >= 0 and route.cached < 0:
+        route.cached = cached
+        route.worker.traffic.cached_tokens += cached
+        route.worker.traffic.reported_input_tokens += route.charge.tokens
+        route.worker.traffic.reported_matched_tokens += route.charge.tokens - route.charge.uncached
+
+
+cdef inline void count_failure(Route route, Worker worker) noexcept:
+    route.fleet.totals.failures += 1
+    worker.traffic.failures += 1
+
+
+cdef int blame_suspects(Route route) except -1:
+    """The request was fine, since others have answered it. A prefill's first token says nothing of decoding."""
+    cdef Worker worker
+    cdef Pool pool
+    for worker, epoch in route.tried.items():
+        if epoch is not None and (worker.kind != DECODE or route.ending == RELEASED):
+            route.tried[worker] = None
+            count_failure(route, worker)
+            pool = <Pool>worker.pool
+            if pool is not None:
+                breaker_judge(&worker.breaker, &pool.settings.breaker, epoch, FAILED, route.fleet.now)
+                pool.update(worker)
+    return 0
 
 
 cdef inline int tell_policy(Route route, Worker worker) except -1:

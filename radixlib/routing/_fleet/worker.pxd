@@ -1,6 +1,7 @@
 cimport cython
 from libc.stdint cimport int32_t, int64_t
 
+from radixlib.routing._fleet.backoff cimport UNRESPONSIVE, Backoff
 from radixlib.routing._fleet.circuit cimport Breaker
 from radixlib.routing._fleet.guard cimport Guard
 
@@ -34,6 +35,26 @@ cdef struct Report:
     int64_t tokens_since
 
 
+# Sums over recent prefills, in which older ones fade.
+cdef struct Timings:
+    double tokens
+    double seconds
+    double count
+    int64_t as_of  # the pool's count of first tokens
+
+
+# A worker's totals. `WorkerStats` explains them.
+cdef struct Traffic:
+    int64_t routes
+    int64_t failures
+    int64_t refusals
+    int64_t input_tokens
+    int64_t matched_tokens
+    int64_t reported_input_tokens
+    int64_t reported_matched_tokens
+    int64_t cached_tokens
+
+
 @cython.final
 cdef class Worker:
     cdef readonly str url
@@ -44,14 +65,20 @@ cdef class Worker:
     cdef readonly object metadata
     cdef Role kind
     cdef int64_t kv_tokens       # the capacity, or 0
+    cdef int64_t route_limit     # `max_load`, or INT64_MAX
+    cdef frozenset loaded_adapters
+    cdef dict assumed_adapters   # those that it was sent since it listed its own, oldest first
 
     cdef Guard guard
     cdef object pool             # None once it is removed
     cdef int32_t slot            # its number in the pool, and in the pool's indexes
     cdef bint is_healthy
     cdef bint is_excluded        # by the request that is being routed
+    cdef bint is_pinned          # by that request
     cdef bint is_candidate
     cdef Breaker breaker
+    cdef Backoff backoff
+    cdef Traffic traffic
     cdef int64_t last_routed     # a stamp; among equals, the worker that has waited longest goes first
 
     cdef int64_t open_routes
@@ -61,12 +88,24 @@ cdef class Worker:
     cdef int64_t prefill_work    # their uncached tokens
     cdef Charge* first_prefill
     cdef Charge* last_prefill
+    # The oldest prefill that no later route has been answered before. Older ones may never report a first token.
+    cdef Charge* awaited
+    cdef int64_t awaited_work    # the uncached tokens from that one on
+
+    # The pool's `Forecast` keeps these.
+    cdef Timings timings
+    cdef double slowness         # its time for a token, over a typical worker's
+    cdef double done_at          # when its queue should be empty
+    cdef double first_token_at   # the latest
+    cdef double answered_at      # the latest first token, or release without one
 
     cdef Report queued           # tokens that wait for prefill
     cdef Report usage            # of the KV cache
     cdef int64_t foreign_work    # of `queued`, what this router had not sent
 
     cdef void charge(self, Charge* charge) noexcept
+    # Stops awaiting the prefills that are older than `charge`, or all of them for NULL.
+    cdef void overtake(self, const Charge* charge) noexcept
     cdef void end_prefill(self, Charge* charge) noexcept
     cdef void discharge(self, Charge* charge) noexcept
     # The request never ran, so it no longer tops up the reported queue.
@@ -74,6 +113,18 @@ cdef class Worker:
     # The reported figures, topped up. Each needs a report that is fresh.
     cdef double queued_now(self) noexcept
     cdef double usage_now(self) noexcept
+    cdef str state_now(self)
+
+    cdef inline bint has_adapter(self, str adapter) except -1:
+        return adapter in self.loaded_adapters or adapter in self.assumed_adapters
+
+    cdef inline bint is_passed_over(self) noexcept:
+        """After its pause, an unresponsive worker gets one route at a time until it answers."""
+        if self.backoff.is_paused:
+            return True
+        if self.backoff.trouble != UNRESPONSIVE:
+            return False
+        return self.last_prefill != NULL and self.last_prefill.stamp > self.backoff.stamp
 
     cdef inline bint is_fresh(self, const Report* report) noexcept:
         return self.guard.now < report.expires_at
@@ -81,5 +132,11 @@ cdef class Worker:
 
 cdef str role_name(Role role)
 cdef Worker new_worker(Guard guard, str url, object role, object model, object capacity, object port, object metadata)
+# 0 for None.
+cdef int64_t check_capacity(object capacity) except -1
+# INT64_MAX for None.
+cdef int64_t check_max_load(object max_load) except -1
+# The URL of a `Worker`, or else `check_name` of the value.
+cdef str check_url(object value, str name)
 # An exact str of bounded length; None passes if it is `optional`.
 cpdef object check_name(object value, str name, bint optional=*)

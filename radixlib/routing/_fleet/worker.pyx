@@ -5,6 +5,7 @@ from types import MappingProxyType
 
 cimport cython
 from libc.math cimport INFINITY
+from libc.stdint cimport INT64_MAX
 
 from radixlib._core.arguments cimport brief, check_int
 from radixlib.routing._fleet.circuit cimport CLOSED, OPEN, breaker_wake
@@ -46,6 +47,30 @@ cdef class Worker:
         return self.kv_tokens if self.kv_tokens else None
 
     @property
+    def max_load(self):
+        """The number of open routes at which it gets no more, or None."""
+        return None if self.route_limit == INT64_MAX else self.route_limit
+
+    @property
+    def adapters(self):
+        """What `Router.set_adapters` last said, as a frozenset."""
+        return self.loaded_adapters
+
+    @property
+    def speed(self):
+        """The prompt tokens that it computes in a second, as learnt from first tokens. None once it is removed."""
+        catch_up(self)
+        pool = self.pool
+        return None if pool is None else pool._speed_of(self)
+
+    @property
+    def expected_wait(self):
+        """The seconds until it should be through the prefills that it has now. None once it is removed."""
+        catch_up(self)
+        pool = self.pool
+        return None if pool is None else pool._wait_of(self)
+
+    @property
     def healthy(self):
         """What `Router.set_healthy` last said; True at first."""
         return self.is_healthy
@@ -70,17 +95,28 @@ cdef class Worker:
 
     @property
     def state(self):
-        """"ready", "unhealthy", "circuit_open", "circuit_half_open", "draining" or "removed"."""
+        """"ready", or why it is not.
+
+        That is "unhealthy", "circuit_open", "circuit_half_open", "full" (at `max_load`), "busy" (it has just refused a
+        request), "unresponsive" (its routes keep ending with no answer), "draining" or "removed".
+        """
         catch_up(self)
+        return self.state_now()
+
+    cdef str state_now(self):
         cdef Breaker breaker = self.breaker
         breaker_wake(&breaker, self.guard.now)
         if self.pool is None:
             return "draining" if self.open_routes else "removed"
         if not self.is_healthy:
             return "unhealthy"
-        if breaker.circuit == CLOSED:
-            return "ready"
-        return "circuit_open" if breaker.circuit == OPEN else "circuit_half_open"
+        if breaker.circuit != CLOSED:
+            return "circuit_open" if breaker.circuit == OPEN else "circuit_half_open"
+        if self.open_routes >= self.route_limit:
+            return "full"
+        if self.backoff.trouble == UNRESPONSIVE:
+            return "unresponsive"
+        return "busy" if self.backoff.is_paused and self.guard.now < self.backoff.resumes_at else "ready"
 
     cdef void charge(self, Charge* charge) noexcept:
         charge.is_open = True
@@ -100,11 +136,23 @@ cdef class Worker:
         self.prefills += 1
         self.prefill_tokens += charge.tokens
         self.prefill_work += charge.uncached
+        self.awaited_work += charge.uncached
+        if self.awaited == NULL:
+            self.awaited = charge
+
+    cdef void overtake(self, const Charge* charge) noexcept:
+        while self.awaited != NULL and (charge == NULL or self.awaited.stamp < charge.stamp):
+            self.awaited_work -= self.awaited.uncached
+            self.awaited = self.awaited.newer
 
     cdef void end_prefill(self, Charge* charge) noexcept:
         if not charge.in_prefill:
             return
         charge.in_prefill = False
+        if self.awaited != NULL and self.awaited.stamp <= charge.stamp:
+            self.awaited_work -= charge.uncached
+            if self.awaited == charge:
+                self.awaited = charge.newer
         if charge.older != NULL:
             charge.older.newer = charge.newer
         else:
@@ -159,6 +207,22 @@ cdef str role_name(Role role):
     return "regular" if role == REGULAR else "prefill" if role == PREFILL else "decode"
 
 
+cdef int64_t check_capacity(object capacity) except -1:
+    return 0 if capacity is None else check_int(capacity, "capacity", 1, MAX_CAPACITY)
+
+
+cdef int64_t check_max_load(object max_load) except -1:
+    return INT64_MAX if max_load is None else check_int(max_load, "max_load", 1, INT64_MAX - 1)
+
+
+cdef str check_url(object value, str name):
+    if type(value) is Worker and (<Worker>value).url is not None:
+        return (<Worker>value).url
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a str or a Worker, not {brief(value)}")
+    return check_name(value, name)
+
+
 cpdef object check_name(object value, str name, bint optional=False):
     if value is None and optional:
         return None
@@ -183,9 +247,11 @@ cdef Worker new_worker(Guard guard, str url, object role, object model, object c
     worker.url, worker.base_url, worker.rank = url, base if has_rank else url, int(rank) if has_rank else None
     worker.kind = ROLES.index(role)
     worker.model = check_name(model, "model", True)
-    worker.kv_tokens = 0 if capacity is None else check_int(capacity, "capacity", 1, MAX_CAPACITY)
+    worker.kv_tokens = check_capacity(capacity)
     worker.bootstrap_port = None if port is None else check_int(port, "bootstrap_port", 1, 65535)
     worker.metadata = MappingProxyType({} if metadata is None else dict(metadata))
     worker.guard, worker.is_healthy = guard, True
+    worker.loaded_adapters, worker.assumed_adapters, worker.slowness = frozenset(), {}, 1
+    worker.done_at = worker.first_token_at = worker.answered_at = -INFINITY
     worker.queued.expires_at = worker.usage.expires_at = -INFINITY
     return worker

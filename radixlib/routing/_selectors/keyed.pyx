@@ -128,6 +128,7 @@ cdef class Manual(Selector):
     def __cinit__(self, Selector fallback not None, str mode not None, double max_idle, int64_t max_keys):
         self.fallback, self.mode, self.max_idle, self.max_keys = fallback, mode, max_idle, max_keys
         self.block_size, self.max_size, self.runs_python = fallback.block_size, fallback.max_size, fallback.runs_python
+        self.estimates, self.prefill_rate = fallback.estimates, fallback.prefill_rate
         self.assignments, self.key_counts = OrderedDict(), {}
 
     cdef int add(self, Pool pool, Worker worker) except -1:

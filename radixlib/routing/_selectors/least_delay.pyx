@@ -77,6 +77,7 @@ cdef class LeastDelay(Selector):
     def __cinit__(self, int64_t block_size, int64_t max_size, double prefill_rate, double decode_weight):
         self.block_size, self.max_size, self.decode_weight = block_size, max_size, decode_weight
         self.rate, self.progress_at = min(prefill_rate, MAX_RATE), -INFINITY
+        self.estimates, self.prefill_rate = True, prefill_rate
         self.warm_up = WarmUp()
 
     def __dealloc__(self):

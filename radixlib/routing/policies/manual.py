@@ -51,6 +51,9 @@ class Manual(RoutingPolicy):
     def on_worker_removed(self, worker: Worker) -> None:
         self._fallback.on_worker_removed(worker)
 
+    def on_first_token(self, route: Route) -> None:
+        self._fallback.on_first_token(route)
+
     def on_route_ended(self, route: Route) -> None:
         self._fallback.on_route_ended(route)
 
@@ -58,8 +61,8 @@ class Manual(RoutingPolicy):
     def _fallback(self) -> RoutingPolicy:
         return cast(RoutingPolicy, self.fallback)
 
-    def _hears_of_ended_routes(self) -> bool:
-        return type(self).on_route_ended is not Manual.on_route_ended or self._fallback._hears_of_ended_routes()
+    def _listens_to(self, hook: str) -> bool:
+        return getattr(type(self), hook) is not getattr(Manual, hook) or self._fallback._listens_to(hook)
 
     def _selector(self, role: Role) -> Selector:
         return keyed.Manual(self._fallback._compile(role), self.assignment_mode, self.max_idle_secs, self.max_keys)

@@ -1,0 +1,143 @@
+"""Learning each worker's speed from its first tokens, and predicting its queue from that."""
+
+cimport cython
+from libc.math cimport INFINITY
+
+
+# Speeds are averages over about this many first tokens a worker. One that gets no requests is soon typical again.
+cdef double MEMORY = 32
+# A worker within this factor of the typical speed counts as typical, since equal workers measure that far apart.
+cdef double USUAL_SPREAD = 1.4
+# A prefill of this many tokens has half the weight of a long one: short ones mostly time the network and other work.
+cdef double SHORT_PREFILL = 2048
+# No prefill counts for more than this many times what was expected of it.
+cdef double OUTLIER = 4
+# An answer is late once it is behind by this many times the usual overrun.
+cdef double GRACE = 3
+# A prefill that runs late is not done: this share of it is owed until its first token.
+cdef double UNFINISHED = 0.1
+# Where no first token will tell, most open routes are past their prefill, and only this share of it is owed.
+cdef double UNSEEN_UNFINISHED = 0.02
+# A shorter silence, in seconds, shows nothing about a worker.
+cdef double LEAST_SILENCE = 0.25
+cdef double FASTEST_PACE = 1e-9
+cdef double SLOWEST_PACE = 1
+
+
+@cython.final
+cdef class Forecast:
+    def __cinit__(self):
+        self.overrun = LEAST_SILENCE
+
+    cdef void assume(self, double rate) noexcept:
+        if not self.timings.seconds:
+            self.pace = max(1 / rate, FASTEST_PACE)
+
+    cdef void resize(self, Py_ssize_t workers) noexcept:
+        self.memory = MEMORY * max(workers, 1)
+
+    cdef void forget(self, Worker worker) noexcept:
+        self.unusual -= worker.slowness != 1
+        worker.timings, worker.slowness = Timings(0, 0, 0, 0), 1
+
+    cdef bint reassess(self, Worker worker) noexcept:
+        cdef double before = worker.slowness, slowness = own_pace(self, worker) / self.pace
+        worker.slowness = 1 if 1 / USUAL_SPREAD < slowness < USUAL_SPREAD else slowness
+        self.unusual += (worker.slowness != 1) - (before != 1)
+        return worker.slowness != before
+
+    cdef void sent(self, Worker worker, const Charge* charge, double now) noexcept:
+        if charge.in_prefill:
+            worker.done_at = max(worker.done_at, now) + self.seconds_for(worker, charge.uncached)
+
+    cdef void first_token(self, Worker worker, const Charge* charge, int64_t computed, double now) noexcept:
+        cdef double seconds = now - max(charge.started, worker.first_token_at)
+        self.answered(worker, charge, now)
+        learn(self, worker, computed, min(seconds, 1e9))
+        self.reassess(worker)
+        worker.first_token_at = now
+
+    cdef void answered(self, Worker worker, const Charge* charge, double now) noexcept:
+        cdef double overrun = min(max(0.0, now - due_at(self, worker, charge)), OUTLIER * self.overrun + LEAST_SILENCE)
+        self.answers += 1
+        self.overrun += (overrun - self.overrun) / min(self.answers, 64)
+        worker.answered_at = now
+
+    cdef void settle(self, Worker worker, double now) noexcept:
+        if worker.first_token_at == now:  # it begins its next prefill
+            worker.done_at = max(worker.done_at, now + self.seconds_for(worker, worker.awaited_work))
+        worker.done_at = min(worker.done_at, now + self.seconds_for(worker, worker.prefill_work))
+
+    cdef bint is_overdue(self, Worker worker, const Charge* charge, double now) noexcept:
+        cdef double due = due_at(self, worker, charge)
+        if worker.awaited != NULL and worker.awaited.stamp < charge.stamp:
+            due = max(due, due_at(self, worker, worker.awaited))
+        return now > max(due, worker.answered_at) + GRACE * self.overrun + LEAST_SILENCE
+
+    cdef Outlook outlook(self, Worker worker) noexcept:
+        cdef double least = UNSEEN_UNFINISHED * worker.prefill_work, late_at = INFINITY
+        if self.first_tokens and worker.awaited != NULL:
+            # Only the oldest awaited prefill can have made progress unseen.
+            least += (1 - UNSEEN_UNFINISHED) * worker.awaited_work - (1 - UNFINISHED) * worker.awaited.uncached
+            late_at = due_at(self, worker, worker.awaited) + GRACE * self.overrun
+        return Outlook(worker.done_at, self.seconds_for(worker, least), late_at)
+
+    cdef double wait(self, Worker worker, double now) noexcept:
+        cdef Outlook outlook = self.outlook(worker)
+        cdef double own = max(outlook.done_at - now, outlook.least + max(0.0, now - outlook.late_at))
+        return own + self.seconds_for(worker, worker.foreign_work)
+
+    cdef double speed_of(self, Worker worker) noexcept:
+        return 1 / own_pace(self, worker)
+
+
+cdef inline double due_at(Forecast forecast, Worker worker, const Charge* charge) noexcept:
+    """When its first token should come, if nothing is ahead of it."""
+    return max(charge.started, worker.first_token_at) + forecast.seconds_for(worker, charge.uncached)
+
+
+cdef inline double kept(Forecast forecast, const Timings* timings) noexcept:
+    return max(0.0, 1 - (forecast.first_tokens - timings.as_of) / forecast.memory)
+
+
+cdef double own_pace(Forecast forecast, Worker worker) noexcept:
+    """Its own timings, with one typical prefill added so that a few small ones cannot decide."""
+    cdef double share = kept(forecast, &worker.timings)
+    if not share * worker.timings.tokens or not forecast.timings.seconds:
+        return forecast.pace
+    cdef double typical = forecast.timings.tokens / forecast.timings.count
+    cdef double seconds = share * worker.timings.seconds + typical * forecast.pace
+    return bounded(seconds / (share * worker.timings.tokens + typical))
+
+
+cdef void learn(Forecast forecast, Worker worker, double tokens, double seconds) noexcept:
+    cdef Timings* pool = &forecast.timings
+    cdef double weight = tokens / (tokens + SHORT_PREFILL)
+    cdef double limit
+    forecast.first_tokens += 1
+    if not weight:
+        return
+    if not pool.seconds:
+        pool[0] = Timings(weight * tokens, weight * seconds, weight, forecast.first_tokens)
+    else:
+        if forecast.first_tokens == 2 and pool.seconds * tokens > OUTLIER * seconds * pool.tokens > 0:
+            # The first had nothing to be compared with, and an engine's first request is often slow.
+            pool.seconds = seconds / tokens * pool.tokens
+        limit = OUTLIER * max(tokens * own_pace(forecast, worker), pool.seconds / pool.count)
+        add(forecast, &worker.timings, weight, tokens, min(seconds, limit))
+        if seconds <= limit:
+            add(forecast, pool, weight, tokens, seconds)
+    if pool.seconds:
+        forecast.pace = bounded(pool.seconds / pool.tokens)
+
+
+cdef inline void add(Forecast forecast, Timings* timings, double weight, double tokens, double seconds) noexcept:
+    cdef double share = kept(forecast, timings)
+    timings.tokens = share * timings.tokens + weight * tokens
+    timings.seconds = share * timings.seconds + weight * seconds
+    timings.count = share * timings.count + weight
+    timings.as_of = forecast.first_tokens
+
+
+cdef inline double bounded(double pace) noexcept:
+    return min(max(pace, FASTEST_PACE), SLOWEST_PACE)
