@@ -13,7 +13,7 @@ cdef enum:
 
 @cython.final
 cdef class DoneScanner:
-    """Finds the `data: [DONE]` line that ends one stream of server-sent events."""
+    """DoneScanner()\n--\n\nFinds the `data: [DONE]` line that ends one stream of server-sent events."""
 
     cdef char recent[OVERLAP]  # the last bytes of the stream so far
     cdef bint done
@@ -34,6 +34,9 @@ cdef class DoneScanner:
         cdef bint done = self.scan(<const char*>view.buf, view.len)
         PyBuffer_Release(&view)
         return done
+
+    def __repr__(self):
+        return f"<DoneScanner {'done' if self.done else 'waiting'}>"
 
     cdef bint scan(self, const char* chunk, Py_ssize_t size) noexcept:
         cdef char seam[2 * OVERLAP]

@@ -1,11 +1,13 @@
 """The sound documents that the fuzzer starts from, and the further words that their readers know."""
 
 import inspect
+import json
 
 from radixlib.replay import fields, request_logs
 from radixlib.routing.flags import KNOWN_FLAGS
 from radixlib.routing.policy import find_policy
 from tests.fuzz.choices import words_in
+from tests.gateway.answers import STREAMS
 from tests.replay.samples import MOONCAKE, row
 from tests.routing.fleets import POLICIES
 
@@ -35,6 +37,14 @@ BODIES = [
     {"input_ids": [list(range(20)), [2**32 - 1]]},
 ]
 BODY_WORDS = words_in(BODIES)
+BODY_WORDS += ["x-anthropic-billing-header", "data:;base64,", "id", "parts", "images", "query", "items", "documents"]
+BODY_WORDS += ["item_reference", "image_generation_call", "redacted_thinking", "encrypted_content", "input_schema"]
+
+ANSWERS = [
+    [json.loads(line[5:]) for line in stream.bytes(1).splitlines() if line.startswith(b"data: {")]
+    for stream in STREAMS.values()
+]
+ANSWER_WORDS = words_in([ANSWERS, "response.failed", "incomplete_details", "status_code", "[DONE]"])
 
 TURN = {"t": 0.5, "in": 130, "out": 9, "hash_ids": [1, 2]}
 TRACES = [

@@ -19,11 +19,12 @@ import numpy as np
 
 from radixlib import ConfigError, EventError, EventIndex, NoWorkerError, Router, TraceError
 from radixlib.events import BlockStored
-from radixlib.gateway import DoneScanner, prompt_of
+from radixlib.gateway import AnswerWatcher, DoneScanner, prompt_of
 from radixlib.integrations.kv_events import decode_batch, encode_batch
 from tests.fuzz import documents
 from tests.fuzz.choices import Choices
 from tests.fuzz.targets import target
+from tests.gateway import answers
 from tests.replay.samples import lines, read
 from tests.routing.fleets import fleet
 
@@ -174,3 +175,28 @@ def scanner(data):
         fed += len(chunk)
         # An array ends with its last byte, unlike bytes, so the sanitizer sees a read just past it.
         assert scanning.feed(np.frombuffer(chunk, np.uint8).copy() if fed % 2 else chunk) == (fed >= end)
+
+
+def watched(chunks):
+    watching = AnswerWatcher()
+    for chunk in chunks:
+        watching.feed(chunk)
+    watching.close()
+    words = watching.id, watching.stop_reason, watching.error
+    counts = watching.prompt_tokens, watching.cached_tokens, watching.output_tokens
+    assert all(word is None or type(word) is str for word in words)
+    assert all(count is None or (type(count) is int and count >= 0) for count in counts)
+    return watching.started, watching.done, words, counts
+
+
+@target(raw([*(stream.bytes() for stream in answers.STREAMS.values()), *map(json.dumps, answers.WHOLE.values())]))
+def watcher(data):
+    """Nothing raises, and the findings are the same however the bytes are cut."""
+    body = data[1:]
+    if not data.startswith(RAW):
+        changed = edited(Choices(data), documents.ANSWERS, documents.ANSWER_WORDS)
+        changed = changed if isinstance(changed, list) else [changed]
+        body = "".join(f"data: {json.dumps(event)}\n\n" for event in changed).encode()
+    whole = watched([body])
+    for size in 1, 2 + len(body) % 61:
+        assert watched(body[start : start + size] for start in range(0, len(body), size)) == whole

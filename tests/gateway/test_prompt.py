@@ -96,6 +96,81 @@ def test_spellings_of_one_conversation_agree():
     assert chat(user([image("data:,A", uuid="cat")])) == chat(user([image(None, uuid="cat")]))
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda line: {"system": [{"type": "text", "text": line}, {"type": "text", "text": "Be brief."}]},
+        lambda line: {"system": f"{line}\nBe brief."},
+        lambda line: {"instructions": f"{line}\nBe brief."},
+        lambda line: {"messages": [{"role": "system", "content": f"{line}\nBe brief."}, user("hi")]},
+        lambda line: {"messages": [{"role": "system", "content": [line, "Be brief."], "name": None}, user("hi")]},
+    ],
+)
+def test_the_billing_line_of_a_system_prompt_is_dropped(body):
+    line = "x-anthropic-billing-header: cc_version=9.9; cch=1fdf3;"
+    assert prompt_of({"messages": [user("hi")]} | body(line)) == chat(user("hi"), system="Be brief.")
+    assert line in chat(user(line))
+
+
+def test_a_tool_counts_as_engines_parse_it():
+    def with_tool(tool):
+        return chat(user("hi"), tools=[tool])
+
+    schema, mark = {"type": "object", "properties": {"id": {}, "status": {}}}, {"cache_control": {"type": "ephemeral"}}
+    usual = with_tool({"type": "function", "function": {"name": "f", "parameters": schema}})
+    assert with_tool({"function": {"parameters": schema, "strict": None, "x-own": 1, "name": "f"}} | mark) == usual
+    for field, kind in ("input_schema", {}), ("parameters", {"type": "function"}):
+        flat = with_tool(kind | {"name": "f", field: schema})
+        assert with_tool({field: schema, "description": None, "name": "f", "type": "custom"} | kind | mark) == flat
+        assert (
+            with_tool(kind | {"name": "f", field: {"type": "object", "properties": {"status": {}, "id": {}}}}) != flat
+        )
+    assert with_tool({"function": {"name": "f", "parameters": dict(reversed(schema.items()))}}) != usual
+
+
+def test_the_text_of_a_type_that_is_not_known_yet_counts():
+    new = {"type": "hologram", "id": "1", "scene": {"lines": ["First words", {"said": "Last words"}]}}
+    for prompt in (
+        prompt_of({"input": [new]}),
+        chat(user([new])),
+        chat(user([{"type": "tool_result", "content": [new]}])),
+    ):
+        assert "First words" in prompt and "Last words" in prompt
+    assert prompt_of({"input": [new]}) == prompt_of({"input": [dict(reversed(new.items())) | {"id": "2"}]})
+
+
+def test_an_item_reference_counts_by_its_id_with_or_without_a_type():
+    spellings = [{"type": "item_reference", "id": "a"}, {"type": None, "id": "a"}, {"id": "a"}]
+    assert len({prompt_of({"input": [item]}) for item in spellings}) == 1
+    assert len({prompt_of({"input": [item]}) for item in [*spellings, {"id": "b"}]}) == 2
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda url: {"messages": [user([image(url)])]},
+        lambda url: {"messages": [user([{"type": "input_audio", "input_audio": {"data": url}}])]},
+        lambda url: {"messages": [user([{"type": "document", "source": {"type": "base64", "data": url}}])]},
+        lambda url: {"messages": [user([{"type": "document", "source": {"type": "url", "url": url}}])]},
+        lambda url: {"messages": [user([{"type": "new", "picture": f"data:image/png;base64,{url}"}])]},
+        lambda url: {"messages": [user("") | {"images": [url]}]},
+        lambda url: {"input": [{"type": "image_generation_call", "result": url}]},
+        lambda url: {"input": [{"type": "computer_call_output", "output": {"image_url": url}}]},
+        lambda url: {"text": "<image>", "image_data": [url]},
+    ],
+)
+def test_media_can_be_given_their_weight(body):
+    first, again, other = (prompt_of(body(letter * 10_000), media_chars=3600) for letter in "AAB")
+    assert first == again and 3600 <= len(first) < 3700
+    assert first[:100] != other[:100]
+    assert len(prompt_of(body("A" * 10_000))) < 100
+
+
+def test_a_wrong_weight_is_named():
+    with pytest.raises(ValueError, match="media_chars"):
+        prompt_of({}, media_chars=-1)
+
+
 @pytest.mark.parametrize("size", [1, 7, 8, 31, 32, 33, 64, 257, 100_003])
 def test_an_image_counts_by_its_identity_and_not_its_size(size):
     urls = {"A" * at + "B" + "A" * (size - at - 1) for at in (0, size // 2, size - 1)} | {"A" * size, "A" * (size + 1)}
@@ -115,6 +190,15 @@ def test_an_image_counts_by_its_identity_and_not_its_size(size):
         ({"text": None, "input_ids": [4, 5]}, [4, 5]),
         ({"input": ["embed", "these"]}, "embedthese"),
         ({"input": [7, 8]}, [7, 8]),
+        ({"token_ids": [4, 5], "sampling_params": {}}, [4, 5]),
+        ({"prompt": "", "prompt_token_ids": [4, 5]}, [4, 5]),
+        ({"inputs": "Once upon", "parameters": {}}, "Once upon"),
+        ({"text_input": "Once upon"}, "Once upon"),
+        ({"documents": ["one", "two"], "query": "Which? "}, "Which? onetwo"),
+        ({"text_1": "Which? ", "text_2": ["one"]}, "Which? one"),
+        ({"query": [1, 2], "items": [[3], [4]]}, [1, 2, 3, 4]),
+        ({"prompt": "def f(", "suffix": "): pass"}, "def f(): pass"),
+        ({"text": "Look", "image_data": ["a.png"]}, "Look"),
         ({"prompt": []}, ""),
         ({"model": "m"}, ""),
     ],
