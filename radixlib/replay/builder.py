@@ -1,5 +1,6 @@
 """Collects requests in any order and with any block ids, and makes a `Trace` of them."""
 
+import math
 from array import array
 from collections.abc import Iterable
 
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from radixlib.replay import limits
 from radixlib.replay.hashing import scramble
-from radixlib.replay.trace import Trace, gather, offsets_of, positions_in_rows
+from radixlib.replay.trace import OUTCOMES, Trace, gather, offsets_of, positions_in_rows
 
 
 class TraceBuilder:
@@ -20,6 +21,8 @@ class TraceBuilder:
         self.guessed_prompts = self.guessed_answers = False
         self._scopes = array("Q")
         self._sessions = array("Q")
+        self._think_times = array("d")
+        self._outcomes = array("B")
         self._ids = array("Q")
 
     def __len__(self) -> int:
@@ -34,6 +37,8 @@ class TraceBuilder:
         *,
         scope: int = 0,
         session: int = 0,
+        think_time: float = math.nan,
+        outcome: str | None = None,
     ) -> None:
         """`ids` name the whole blocks and perhaps the partial one. Requests of different scopes share nothing."""
         before = len(self._ids)
@@ -44,6 +49,8 @@ class TraceBuilder:
         self.output_lengths.append(output_length)
         self._scopes.append(scope)
         self._sessions.append(session)
+        self._think_times.append(think_time)
+        self._outcomes.append(OUTCOMES.index(outcome))
         if len(self._ids) + len(self.times) > limits.MAX_BLOCKS:
             raise ValueError(f"the trace has more than the limit of {limits.MAX_BLOCKS:,} blocks; replay it in parts")
 
@@ -69,6 +76,8 @@ class TraceBuilder:
             _guessed_prompts=self.guessed_prompts,
             _guessed_answers=self.guessed_answers,
             _sessions=np.array(self._sessions)[order],
+            _think_times=np.array(self._think_times)[order],
+            _outcomes=np.array(self._outcomes)[order],
             _ids=_number_by_first_use(gather(ids, offsets_of(counts), order)),
         )
 

@@ -14,6 +14,10 @@ Row: TypeAlias = Mapping[str, Any]
 
 SESSION_FIELDS = ("session_id", "conversation_id", "prompt_cache_key", "user")
 
+_OUTCOMES = dict.fromkeys(("tool_use", "tool_call", "tool_calls", "function_call", "pause_turn"), "tool_call")
+_OUTCOMES |= dict.fromkeys(("end_turn", "end_of_turn", "stop", "stop_sequence"), "end_of_turn")
+_OUTCOMES["end_of_conversation"] = "end_of_conversation"
+
 _INTEGER = re.compile(r"[+-]?[0-9]{1,100}")
 _DECIMAL = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
@@ -81,6 +85,11 @@ def session_of(row: Row, names: Iterable[str] = SESSION_FIELDS) -> int:
         if isinstance(value := row.get(name), str | int | float) and value != "":
             return digest(str(value).removesuffix(".0"))
     return 0
+
+
+def outcome_of(stop_reason: object) -> str | None:
+    """How a turn ended, from any API's word for why its answer stopped."""
+    return _OUTCOMES.get(stop_reason) if isinstance(stop_reason, str) else None
 
 
 def block_ids(value: object) -> "array[int]":

@@ -34,7 +34,11 @@ _LOG = _Format("request log", 16, "s")
 
 
 def read_trace(
-    source: Source | Sequence[Source], *, block_size: int | None = None, time_unit: str | None = None
+    source: Source | Sequence[Source],
+    *,
+    block_size: int | None = None,
+    time_unit: str | None = None,
+    requests: int | None = None,
 ) -> Trace:
     """Read a file, a folder, a binary stream, `"-"` for standard input, or a list of these as one trace.
 
@@ -50,10 +54,12 @@ def read_trace(
     if not sources:
         raise ValueError("source must name at least one file, not an empty list")
     name = name_of(sources[0]) + (f" and {len(sources) - 1} more" if len(sources) > 1 else "")
+    if requests is not None:
+        requests = check_count("requests", requests, 1)
     reader = _Reader(block_size)
     for file in files_of(sources):
         reader.read(file)
-    return reader.finish(name, time_unit)
+    return reader.finish(name, time_unit)[:requests]
 
 
 def _detect(value: Any) -> _Format:
@@ -154,7 +160,18 @@ class _Reader:
                 else:
                     input_length, output_length = (whole_number(name, required(row, name)) for name in ("in", "out"))
                     ids = fields.block_ids(required(row, "hash_ids"))
-                    self._builder.add(time, input_length, output_length, ids, scope=scope, session=self._sessions)
+                    self._builder.add(
+                        time,
+                        input_length,
+                        output_length,
+                        ids,
+                        scope=scope,
+                        session=self._sessions,
+                        think_time=fields.time_number("think_time", row["think_time"])
+                        if row.get("think_time") is not None
+                        else np.nan,
+                        outcome=fields.outcome_of(row.get("stop")),
+                    )
             except ValueError as error:
                 raise ValueError(f"request {number}: {error}") from error
 

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from radixlib.replay.checks import check_count
 from radixlib.replay.hashing import scramble
 
+OUTCOMES = (None, "tool_call", "end_of_turn", "end_of_conversation")
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Trace:
@@ -31,6 +33,8 @@ class Trace:
     # A lease leaves one symbol to compute, so replaying these ids as tokens lets exactly the whole blocks hit.
     _ids: NDArray[np.int32]
     _sessions: NDArray[np.uint64]  # a hash of the conversation that each request belongs to; 0 where unknown
+    _think_times: NDArray[np.float64]  # seconds from the answer before it in its conversation; NaN where unknown
+    _outcomes: NDArray[np.uint8]  # how each turn ended, as an index into OUTCOMES
     _guessed_prompts: bool  # some prompts were text, whose length in tokens is an estimate
     _guessed_answers: bool  # the log did not give every answer's length
     _offsets: NDArray[np.int64] = field(init=False)
@@ -52,14 +56,7 @@ class Trace:
         chosen = np.arange(len(self))[requests]
         if len(chosen) == 0 or (requests.step or 1) < 0:
             raise ValueError(f"a slice must keep at least one request, and keep their order, not {requests!r}")
-        return replace(
-            self,
-            times=self.times[chosen] - self.times[chosen[0]],
-            input_lengths=self.input_lengths[chosen],
-            output_lengths=self.output_lengths[chosen],
-            _sessions=self._sessions[chosen],
-            _ids=gather(self._ids, self._offsets, chosen),
-        )
+        return replace(self._take(chosen), times=self.times[chosen] - self.times[chosen[0]])
 
     def blocks(self, index: int) -> NDArray[np.int32]:
         """The ids of one request's whole blocks. An id stands for its block and all before it."""
@@ -73,6 +70,19 @@ class Trace:
         starts = scramble(scramble(self._key(index)) ^ np.uint64(seed))
         counters = starts[:, None] + np.arange(self.block_size, dtype=np.uint64)
         return (scramble(counters.ravel()[: self.input_lengths[index]]) % np.uint64(vocab_size)).astype(np.int32)
+
+    def _take(self, rows: NDArray[np.int64]) -> "Trace":
+        """These requests, in this order and with their times as they are."""
+        return replace(
+            self,
+            times=self.times[rows],
+            input_lengths=self.input_lengths[rows],
+            output_lengths=self.output_lengths[rows],
+            _sessions=self._sessions[rows],
+            _think_times=self._think_times[rows],
+            _outcomes=self._outcomes[rows],
+            _ids=gather(self._ids, self._offsets, rows),
+        )
 
     def _position(self, index: int) -> int:
         return check_count("index", index, -len(self), len(self) - 1) % len(self)
