@@ -20,8 +20,8 @@ ConfigSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 
 MAX_FILE_BYTES = 16 * 2**20
 POLICY_KEYS: dict[str, Role] = {"policy": "regular", "prefill_policy": "prefill", "decode_policy": "decode"}
-OPTION_KEYS = ("seed", "chars_per_token", "report_ttl", "count_event_copies")
-WORKER_KEYS = ("url", "role", "model", "capacity", "bootstrap_port", "metadata")
+OPTION_KEYS = ("seed", "chars_per_token", "report_ttl", "count_event_copies", "adapter_load_time")
+WORKER_KEYS = ("url", "role", "model", "capacity", "max_load", "bootstrap_port", "metadata")
 
 
 @dataclass
@@ -29,6 +29,7 @@ class Config:
     """A configuration whose shape and policies have been checked. The router checks the other values."""
 
     origin: str | None
+    table: dict[str, Any] = field(default_factory=dict)  # as it was written
     policies: dict[tuple[str | None, Role], RoutingPolicy] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
     workers: list[Mapping[str, Any]] = field(default_factory=list)
@@ -52,6 +53,7 @@ def read_config(source: ConfigSource) -> Config:
     with located(config.origin):
         table = source if isinstance(source, Mapping) else _read_file(os.fspath(source))
         table = _table(table, "a configuration", [*POLICY_KEYS, *OPTION_KEYS, "circuit_breaker", "models", "workers"])
+        config.table = table
         _add_policies(config, None, table)
         config.options = {key: table[key] for key in OPTION_KEYS if key in table}
         if "circuit_breaker" in table:
@@ -127,9 +129,9 @@ def _workers(entries: object) -> list[Mapping[str, Any]]:
             worker = _table({"url": entry} if isinstance(entry, str) else entry, "a worker", WORKER_KEYS)
             if "url" not in worker:
                 raise ConfigError("a worker needs a url")
-            capacity = worker.get("capacity")
-            if isinstance(capacity, float) and capacity.is_integer():  # 3e6, or a tool's 3000000.0
-                worker["capacity"] = int(capacity)
+            for key in ("capacity", "max_load", "bootstrap_port"):
+                if isinstance(worker.get(key), float) and worker[key].is_integer():  # 3e6, or a tool's 3000000.0
+                    worker[key] = int(worker[key])
             if workers.setdefault(check_name(worker["url"], "url"), worker) is not worker:
                 raise ConfigError(f"url {worker['url']!r} is given twice")
     return list(workers.values())

@@ -1,18 +1,18 @@
 """The launch flags of SGLang's gateway, translated into a configuration."""
 
 import contextlib
+import difflib
 import inspect
 import re
-import shlex
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from radixlib._core.arguments import brief
 from radixlib._specs import fold_name, unknown_name
 from radixlib.errors import ConfigError
 from radixlib.routing._ignored_flags import IGNORED_FLAGS
-from radixlib.routing.config import POLICY_KEYS
+from radixlib.routing._launch_line import LaunchLine, read_launch_line
+from radixlib.routing.config import POLICY_KEYS, ConfigSource, read_config
 from radixlib.routing.policy import find_policy
 
 # Each sets the option of this name on every policy of the launch line that has one.
@@ -50,70 +50,150 @@ POLICY_FLAGS = {key.replace("_", "-"): key for key in POLICY_KEYS}
 SWITCHES = ("pd-disaggregation", "disable-circuit-breaker", "routing-key-override")
 WORKER_FLAGS = ("worker-urls", "prefill", "decode")
 LIGHTLLM_FLAG = "select-p-d-node-strategy"
-SINGLE_VALUED = (*POLICY_OPTIONS, *BREAKER_OPTIONS, *POLICY_FLAGS, LIGHTLLM_FLAG, "load-monitor-interval")
-KNOWN_FLAGS = frozenset([*SINGLE_VALUED, *SWITCHES, *WORKER_FLAGS, *ALIASES, *IGNORED_FLAGS])
+ROUTER_FLAGS = ("load-monitor-interval", "chars-per-token")
+SINGLE_VALUED = (*POLICY_OPTIONS, *BREAKER_OPTIONS, *POLICY_FLAGS, *ROUTER_FLAGS, LIGHTLLM_FLAG)
+APPLIED_FLAGS = frozenset([*SINGLE_VALUED, *SWITCHES, *WORKER_FLAGS, *ALIASES])
+KNOWN_FLAGS = APPLIED_FLAGS | IGNORED_FLAGS
 
 GATEWAY_DEFAULT_POLICY = "cache_aware"
+CONFIG_DEFAULT_POLICY = "least_delay"
+# The gateway's policies that are not built in here, and the nearest that is.
+STAND_INS = {"passthrough": "round_robin", "cache_aware_length": "cache_aware"}
 POLLS_PER_REPORT_TTL = 3
-# What may stand before the flags of a pasted launch line.
-LAUNCHER = re.compile(r"(\S*python[\d.]* -m (sglang_router|smg)\S*|\S*(smg|sglang-router|sgl-model-gateway))( launch)?")
-# This launcher starts the engines too, and takes all of their flags.
-ENGINE_LAUNCHER = ".launch_server"
+SHELL_EXPANSION = re.compile(r"\$[\w{(]|`|\{.*(,|\.\.).*\}")
 
 
-def config_of_flags(args: Sequence[str] | str) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    workers: list[dict[str, Any]] = []
-    ignored: list[str] = []
-    for flag, words in _split(args):
-        if flag in WORKER_FLAGS:
-            workers += _workers(flag, words)
-        elif flag in IGNORED_FLAGS or flag not in KNOWN_FLAGS:
-            ignored.append(f"--{flag.lstrip('-')}")
-        elif len(words) != (flag in SINGLE_VALUED):
-            raise ConfigError(f"--{flag} takes {'one value' if flag in SINGLE_VALUED else 'no value'}, not {words}")
-        else:
-            values[flag] = words[0] if words else True
-
-    config: dict[str, Any] = {key: _policy(name, values) for key, name in _policy_names(values).items()}
-    config["workers"] = workers
-    breaker = {option: _number(flag, values[flag]) for flag, option in BREAKER_OPTIONS.items() if flag in values}
-    config["circuit_breaker"] = False if "disable-circuit-breaker" in values else breaker
-    if "load-monitor-interval" in values:
-        config["report_ttl"] = POLLS_PER_REPORT_TTL * _number("load-monitor-interval", values["load-monitor-interval"])
-    if ignored:
-        names = " ".join(dict.fromkeys(ignored))
-        warnings.warn(f"ignored flags that concern a server or have no counterpart in radixlib: {names}", stacklevel=3)
-    return config
+def split_launch_line(args: Sequence[str] | str) -> list[str]:
+    """The flags and their values alone: no program, variables, comments, redirections or other commands."""
+    return read_launch_line(args).words
 
 
-def _split(args: Sequence[str] | str) -> list[tuple[str, list[str]]]:
-    """Each flag, in its one spelling, with the words that follow it."""
-    if isinstance(args, str):
+def config_of_flags(args: Sequence[str] | str, base: ConfigSource | None = None) -> dict[str, Any]:
+    """A mapping for `Router.from_config`. One warning names each flag that has no effect on it.
+
+    The flags are laid over `base`, a configuration or its file: they replace its settings and add to its workers. If
+    no policy is named, it is `least_delay` with a `base`, as in any configuration, and the gateway's own without.
+    """
+    config: dict[str, Any] = {"policy": GATEWAY_DEFAULT_POLICY}
+    if base is not None:
+        config = {"policy": CONFIG_DEFAULT_POLICY} | read_config(base).table
+    flags = _Flags(read_launch_line(args))
+    merged = config | flags.policies(config) | flags.options(config)
+    merged["workers"] = [*config.get("workers", ()), *flags.workers]
+    if flags.unused:
+        names = " ".join(flags.unused.values())
+        warnings.warn(f"ignored flags that concern a server, another policy or nothing here: {names}", stacklevel=3)
+    return merged
+
+
+class _Flags:
+    """A launch line's flags. Each stays in `unused` until something takes its value."""
+
+    def __init__(self, line: LaunchLine) -> None:
+        self.workers: list[dict[str, Any]] = []
+        self.unused: dict[str, str] = {}
+        self._values: dict[str, str] = {}
+        for spelling, words in _groups(line):
+            flag = ALIASES.get(spelling, spelling)
+            if flag in WORKER_FLAGS:
+                self.workers += _workers(flag, words)
+            elif flag in APPLIED_FLAGS and len(words) != (flag in SINGLE_VALUED):
+                raise ConfigError(f"--{flag} takes {'one value' if flag in SINGLE_VALUED else 'no value'}, not {words}")
+            elif flag != "pd-disaggregation":  # it follows from the workers' roles
+                self._values[flag] = words[0] if words else ""
+                self.unused[flag] = spelling if spelling.startswith("-") else f"--{spelling}"
+
+    def policies(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        names = {}
+        if LIGHTLLM_FLAG in self._values and "policy" not in self._values:
+            names = {"policy": self._take(LIGHTLLM_FLAG)}
+        if fold_name(self._values.get(LIGHTLLM_FLAG, "")) == "cacheaware":
+            self._take(LIGHTLLM_FLAG)
+            names = {"policy": "load_balanced_cache_aware", "decode_policy": "adaptive_load"}
+        names |= {key: self._policy_name(flag) for flag, key in POLICY_FLAGS.items() if flag in self._values}
+        specs = {key: _as_table(config[key]) for key in POLICY_KEYS if key in config}
+        for key, name in names.items():
+            if not isinstance(specs.get(key), Mapping) or fold_name(specs[key]["name"]) != fold_name(name):
+                specs[key] = {"name": name}
+        return {key: self._made_sticky(self._with_options(spec)) for key, spec in specs.items()}
+
+    def options(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        options: dict[str, Any] = {}
+        if "disable-circuit-breaker" in self._values:
+            self._take("disable-circuit-breaker")
+            options["circuit_breaker"] = False
+        elif given := {name: self._number(flag) for flag, name in BREAKER_OPTIONS.items() if flag in self._values}:
+            before = config.get("circuit_breaker")
+            options["circuit_breaker"] = {**before, **given} if isinstance(before, Mapping) else given
+        if "load-monitor-interval" in self._values:
+            options["report_ttl"] = POLLS_PER_REPORT_TTL * self._number("load-monitor-interval")
+        if "chars-per-token" in self._values:
+            options["chars_per_token"] = self._number("chars-per-token")
+        return options
+
+    def _take(self, flag: str) -> str:
+        self.unused.pop(flag, None)
+        return self._values[flag]
+
+    def _number(self, flag: str) -> float:
+        return _number(flag, self._take(flag))
+
+    def _policy_name(self, flag: str) -> str:
+        name = self._take(flag)
         try:
-            args = shlex.split(re.sub(r"\\\r?\n", " ", args))
-        except ValueError as error:
-            raise ConfigError(f"the launch line cannot be split into words: {error}") from None
-    if not isinstance(args, Sequence) or not all(isinstance(word, str) for word in args):
-        raise TypeError(f"args must be a str or a list of them, not {brief(args)}")
-    flags: list[tuple[str, list[str]]] = [("", [])]
-    for word in args:
-        # A single dash is a slip, except in a launcher's `-m`.
-        if not word.startswith("--") and (len(flags) == 1 or not re.match(r"-[A-Za-z]", word)):
-            flags[-1][1].append(word)
+            find_policy(name)
+        except ConfigError:
+            if name not in STAND_INS:
+                raise
+            self.unused[flag] = f"--{flag} {name} ({STAND_INS[name]} stands in)"
+            return STAND_INS[name]
+        return name
+
+    def _with_options(self, spec: Any) -> Any:
+        if not isinstance(spec, Mapping):
+            return spec
+        parameters = inspect.signature(find_policy(spec["name"])).parameters
+        return dict(spec) | {
+            option: self._take(flag) if flag == "assignment-mode" else self._number(flag)
+            for flag, option in POLICY_OPTIONS.items()
+            if flag in self._values and option in parameters
+        }
+
+    def _made_sticky(self, spec: Any) -> Any:
+        if "routing-key-override" not in self._values:
+            return spec
+        self._take("routing-key-override")
+        if isinstance(spec, Mapping) and fold_name(spec["name"]) in ("manual", "consistenthashing"):
+            return spec
+        return self._with_options({"name": "manual", "fallback": spec})
+
+
+def _as_table(spec: object) -> Any:
+    return {"name": spec} if isinstance(spec, str) else spec
+
+
+def _groups(line: LaunchLine) -> list[tuple[str, list[str]]]:
+    """Each flag, without its dashes, with the words that follow it."""
+    groups: list[tuple[str, list[str]]] = []
+    for word in line.words:
+        if not re.match(r"--|-[A-Za-z]", word):
+            groups[-1][1].append(word)
             continue
         spelling, equals, value = word.partition("=")
         flag = spelling.removeprefix("--").replace("_", "-")
-        is_engines = not flag.startswith("router-") and "".join(flags[0][1]).endswith(ENGINE_LAUNCHER)
+        is_engines = line.starts_engines and not flag.startswith("router-")
         if flag not in KNOWN_FLAGS:
             flag = flag.removeprefix("router-")
-        if flag not in KNOWN_FLAGS and not is_engines:
+        # Each release of the gateway adds flags. On a line that names it, only a near miss is taken for a slip.
+        if flag not in KNOWN_FLAGS and not is_engines and (not line.names_program or _is_near_miss(flag)):
             unknown = unknown_name("flag", spelling, [f"--{known}" for known in KNOWN_FLAGS])
             raise ConfigError(str(unknown).partition(" Known: ")[0])  # the whole list would bury the hint
-        flags.append((ALIASES.get(flag, flag), [value] if equals else []))
-    if flags[0][1] and not LAUNCHER.fullmatch(" ".join(flags[0][1])):
-        raise ConfigError(f"{flags[0][1][0]!r} is not a flag, and follows none")
-    return flags[1:]
+        groups.append((flag, [value] if equals else []))
+    return groups
+
+
+def _is_near_miss(flag: str) -> bool:
+    return flag.startswith("-") or bool(difflib.get_close_matches(flag, APPLIED_FLAGS, n=1, cutoff=0.83))
 
 
 def _number(flag: str, word: str) -> float:
@@ -124,29 +204,11 @@ def _number(flag: str, word: str) -> float:
 
 
 def _workers(flag: str, words: list[str]) -> list[dict[str, Any]]:
+    for word in filter(SHELL_EXPANSION.search, words):
+        raise ConfigError(f"--{flag} has {word!r}, which only a shell can expand; write the URLs out")
     if flag == "worker-urls":
         return [{"url": url} for url in words]
     if not 1 <= len(words) <= (2 if flag == "prefill" else 1):
         raise ConfigError(f"--{flag} takes a URL{' and a bootstrap port or none' * (flag == 'prefill')}, not {words}")
     has_port = len(words) == 2 and words[1].lower() != "none"
     return [{"url": words[0], "role": flag, "bootstrap_port": _number(flag, words[1]) if has_port else None}]
-
-
-def _policy_names(values: dict[str, Any]) -> dict[str, str]:
-    names = {"policy": values.get(LIGHTLLM_FLAG, GATEWAY_DEFAULT_POLICY)}
-    if LIGHTLLM_FLAG in values and fold_name(values[LIGHTLLM_FLAG]) == "cacheaware":
-        names = {"policy": "load_balanced_cache_aware", "decode_policy": "adaptive_load"}
-    return names | {key: values[flag] for flag, key in POLICY_FLAGS.items() if flag in values}
-
-
-def _policy(name: str, values: dict[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(find_policy(name)).parameters
-    spec: dict[str, Any] = {"name": name}
-    for flag, option in POLICY_OPTIONS.items():
-        if flag in values:
-            value = values[flag] if flag == "assignment-mode" else _number(flag, values[flag])
-            if option in parameters:
-                spec[option] = value
-    if "routing-key-override" in values and fold_name(name) not in ("manual", "consistenthashing"):
-        return {**_policy("manual", values), "fallback": spec}
-    return spec
