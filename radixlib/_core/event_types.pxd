@@ -27,6 +27,7 @@ cdef class BlockStored(BlockEvent):
     cdef bytes tokens  # 32 bits a token; empty where the engine gave only the hashes
     cdef uint64_t parent
     cdef bint has_parent
+    cdef bint counts_copies  # its engine announces, and later removes, each copy of a block on its own
     cdef readonly Py_ssize_t block_size
     cdef readonly object namespace
     cdef readonly bint full_attention

@@ -48,6 +48,11 @@ cdef struct Edge:
     NodeId child  # 0 in an empty bucket: the root is nobody's child
 
 
+cdef struct EdgeTable:
+    Edge* buckets
+    size_t mask
+
+
 # Every method that can fail does so before it changes anything. Pointers to records last until a node is added.
 @cython.final
 cdef class Tree:
@@ -61,8 +66,9 @@ cdef class Tree:
     cdef uint64_t last_serial
     cdef Lane lanes[MAX_LANES]
     cdef int lane_count
-    cdef Edge* edges            # one open-addressed table holds the children of all nodes
-    cdef size_t edge_mask
+    cdef EdgeTable edges        # one open-addressed table holds the children of all nodes
+    cdef EdgeTable outgrown     # the table before it, while its edges move over; else without buckets
+    cdef size_t moved           # the edges whose home in `outgrown` is below this have moved
     cdef dict spaces            # the namespaces that have nodes
     cdef list heaps
 

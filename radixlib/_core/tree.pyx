@@ -30,6 +30,8 @@ cdef extern from *:
 
 
 cdef Py_ssize_t FIRST_CAPACITY = 16
+# Each new node moves this many buckets of an outgrown edge table, so that no call pays for all of a large one.
+cdef size_t BUCKETS_PER_STEP = 256
 
 
 @cython.final
@@ -50,14 +52,14 @@ cdef class Tree:
         self.width = width
         self.spaces = {}
         self.heaps = []
-        self.edges = <Edge*>allocate_zeroed(2 * FIRST_CAPACITY * sizeof(Edge))
-        self.edge_mask = 2 * FIRST_CAPACITY - 1
+        self.edges = new_table(2 * FIRST_CAPACITY)
         self.claim(sizeof(TreeNode))
 
     def __dealloc__(self):
         free_all_spans(self)
         deallocate(self.records)
-        deallocate(self.edges)
+        deallocate(self.edges.buckets)
+        deallocate(self.outgrown.buckets)
 
     cdef Py_ssize_t claim(self, size_t size) except -1:
         cdef size_t offset = self.record_size, record_size = offset + (size + 7) // 8 * 8
@@ -238,7 +240,8 @@ cdef class Tree:
 
     cdef void clear(self) noexcept:
         free_all_spans(self)
-        memset(self.edges, 0, (self.edge_mask + 1) * sizeof(Edge))
+        memset(self.edges.buckets, 0, table_bytes(&self.edges))
+        drop_outgrown(self)
         self.spaces.clear()
         for heap in self.heaps:
             (<Heap>heap).clear()
@@ -249,7 +252,7 @@ cdef class Tree:
         cdef Span* span
         cdef uint32_t word
         cdef int i
-        prefetch(&self.edges[node.edge_hash & self.edge_mask])
+        prefetch(&self.edges.buckets[node.edge_hash & self.edges.mask])
         prefetch(node.key.data - node.key.skipped - 1)
         prefetch(node.key.data + node.key.length)
         prefetch(self.at(node.parent))
@@ -272,7 +275,7 @@ cdef class Tree:
         return self.at(node).next_sibling if node != top else NO_NODE
 
     cdef size_t bytes_used(self) noexcept:
-        cdef size_t total = self.capacity * self.record_size + (self.edge_mask + 1) * sizeof(Edge)
+        cdef size_t total = self.capacity * self.record_size + table_bytes(&self.edges) + table_bytes(&self.outgrown)
         cdef NodeId node
         cdef int i
         for heap in self.heaps:
@@ -285,8 +288,7 @@ cdef class Tree:
         return total
 
     cdef int check(self) except -1:
-        cdef Py_ssize_t nodes = 0, edges = 0
-        cdef size_t bucket
+        cdef Py_ssize_t nodes = 0, edges = count_edges(&self.edges) + count_edges(&self.outgrown)
         cdef dict branches = {}
         cdef NodeId node = self.next_below(ROOT, ROOT, True)
         while node != NO_NODE and nodes <= self.node_count:
@@ -295,8 +297,6 @@ cdef class Tree:
             if self.at(node).parent == ROOT and self.at(node).space != NULL:
                 branches[self.namespace_of(node)] = branches.get(self.namespace_of(node), 0) + 1
             node = self.next_below(ROOT, node, True)
-        for bucket in range(self.edge_mask + 1):
-            edges += self.edges[bucket].child != 0
         if not nodes == edges == self.node_count:
             raise RadixError(f"the tree counts {self.node_count} nodes, but has {nodes} nodes and {edges} edges")
         if branches != {name: (<Space>space).branches for name, space in self.spaces.items()}:
@@ -375,9 +375,12 @@ cdef int make_room(Tree tree) except -1:
             raise MemoryError("a tree holds at most 2**30 nodes")
         for heap in tree.heaps:
             (<Heap>heap).reserve(2 * tree.capacity)
-        rehash(tree, 4 * tree.capacity)
         tree.records = <char*>reallocate(tree.records, 2 * tree.capacity * tree.record_size)
+        larger = new_table(4 * tree.capacity)
+        tree.outgrown, tree.edges, tree.moved = tree.edges, larger, 0
         tree.capacity *= 2
+    if tree.outgrown.buckets != NULL:
+        move_edges(tree)
     return 0
 
 
@@ -469,7 +472,7 @@ cdef void link(Tree tree, NodeId parent, NodeId child) noexcept:
         tree.at(node.next_sibling).previous_sibling = child
     tree.at(parent).first_child = child
     node.edge_hash = hash_edge(tree, parent, node.space, node.key.data)
-    add_edge(tree.edges, tree.edge_mask, Edge(node.edge_hash, child))
+    add_edge(table_for(tree, node.edge_hash), Edge(node.edge_hash, child))
 
 
 cdef inline void repoint_neighbours(Tree tree, const TreeNode* node, NodeId forward, NodeId backward) noexcept:
@@ -500,10 +503,11 @@ cdef void take_place(Tree tree, NodeId old, NodeId new) noexcept:
     repoint_neighbours(tree, node, new, new)
     if tree.at(node.parent).heir == old:
         tree.at(node.parent).heir = new
-    tree.edges[bucket_of(tree, old)].child = new
+    cdef EdgeTable* table = table_for(tree, node.edge_hash)
+    table.buckets[bucket_of(table, node.edge_hash, old)].child = new
 
 
-# The edge table: linear probing, at most half full
+# The edge table: linear probing, about half full at most
 
 
 cdef inline uint32_t hash_edge(Tree tree, NodeId parent, PyObject* space, const uint32_t* symbol) noexcept:
@@ -515,51 +519,88 @@ cdef inline uint32_t hash_edge(Tree tree, NodeId parent, PyObject* space, const 
     return <uint32_t>mix(content + (<uint64_t>parent + (<uint64_t><size_t>space << 16)) * 0x9E3779B97F4A7C15ULL)
 
 
+cdef inline EdgeTable* table_for(Tree tree, uint32_t hash) noexcept:
+    return &tree.outgrown if tree.outgrown.buckets != NULL and hash & tree.outgrown.mask >= tree.moved else &tree.edges
+
+
 cdef inline NodeId find_child(Tree tree, NodeId parent, PyObject* space, const uint32_t* symbol) noexcept:
     cdef uint32_t hash = hash_edge(tree, parent, space, symbol)
-    cdef size_t bucket = hash & tree.edge_mask
+    cdef EdgeTable table = table_for(tree, hash)[0]
+    cdef size_t bucket = hash & table.mask
     cdef TreeNode* node
-    while tree.edges[bucket].child:
-        if tree.edges[bucket].hash == hash:
-            node = tree.at(tree.edges[bucket].child)
+    while table.buckets[bucket].child:
+        if table.buckets[bucket].hash == hash:
+            node = tree.at(table.buckets[bucket].child)
             if node.parent == parent and node.space == space and node.key.data[0] == symbol[0]:
                 if tree.width == 1 or memcmp(node.key.data, symbol, 4 * tree.width) == 0:
-                    return tree.edges[bucket].child
-        bucket = (bucket + 1) & tree.edge_mask
+                    return table.buckets[bucket].child
+        bucket = (bucket + 1) & table.mask
     return NO_NODE
 
 
-cdef inline size_t bucket_of(Tree tree, NodeId child) noexcept:
-    cdef size_t bucket = tree.at(child).edge_hash & tree.edge_mask
-    while tree.edges[bucket].child != child:
-        bucket = (bucket + 1) & tree.edge_mask
+cdef inline size_t bucket_of(const EdgeTable* table, uint32_t hash, NodeId child) noexcept:
+    cdef size_t bucket = hash & table.mask
+    while table.buckets[bucket].child != child:
+        bucket = (bucket + 1) & table.mask
     return bucket
 
 
-cdef inline void add_edge(Edge* edges, size_t mask, Edge edge) noexcept:
-    cdef size_t bucket = edge.hash & mask
-    while edges[bucket].child:
-        bucket = (bucket + 1) & mask
-    edges[bucket] = edge
+cdef inline void add_edge(EdgeTable* table, Edge edge) noexcept:
+    cdef size_t bucket = edge.hash & table.mask
+    while table.buckets[bucket].child:
+        bucket = (bucket + 1) & table.mask
+    table.buckets[bucket] = edge
 
 
 cdef void remove_edge(Tree tree, NodeId child) noexcept:
+    cdef uint32_t hash = tree.at(child).edge_hash
+    cdef EdgeTable* table = table_for(tree, hash)
+    empty_bucket(table[0], bucket_of(table, hash, child))
+
+
+cdef inline void empty_bucket(EdgeTable table, size_t hole) noexcept:
     """Later entries move back into the hole, so that the table never fills with tombstones."""
-    cdef size_t mask = tree.edge_mask, hole = bucket_of(tree, child), bucket = (hole + 1) & mask
-    while tree.edges[bucket].child:
-        if (bucket - tree.edges[bucket].hash) & mask >= (bucket - hole) & mask:
-            tree.edges[hole] = tree.edges[bucket]
+    cdef size_t bucket = (hole + 1) & table.mask
+    while table.buckets[bucket].child:
+        if (bucket - table.buckets[bucket].hash) & table.mask >= (bucket - hole) & table.mask:
+            table.buckets[hole] = table.buckets[bucket]
             hole = bucket
-        bucket = (bucket + 1) & mask
-    tree.edges[hole].child = 0
+        bucket = (bucket + 1) & table.mask
+    table.buckets[hole].child = 0
 
 
-cdef int rehash(Tree tree, size_t buckets) except -1:
-    cdef Edge* edges = <Edge*>allocate_zeroed(buckets * sizeof(Edge))
+cdef EdgeTable new_table(size_t buckets) except *:
+    return EdgeTable(<Edge*>allocate_zeroed(buckets * sizeof(Edge)), buckets - 1)
+
+
+cdef void move_edges(Tree tree) noexcept:
+    cdef EdgeTable old = tree.outgrown
+    cdef size_t end = min(tree.moved + BUCKETS_PER_STEP, old.mask + 1), home, bucket
+    for home in range(tree.moved, end):
+        bucket = home
+        while old.buckets[bucket].child:
+            if old.buckets[bucket].hash & old.mask == home:
+                add_edge(&tree.edges, old.buckets[bucket])
+                empty_bucket(old, bucket)
+            else:
+                bucket = (bucket + 1) & old.mask
+    tree.moved = end
+    if end > old.mask:
+        drop_outgrown(tree)
+
+
+cdef inline void drop_outgrown(Tree tree) noexcept:
+    deallocate(tree.outgrown.buckets)
+    tree.outgrown.buckets = NULL
+
+
+cdef inline size_t table_bytes(const EdgeTable* table) noexcept:
+    return (table.mask + 1) * sizeof(Edge) if table.buckets != NULL else 0
+
+
+cdef Py_ssize_t count_edges(const EdgeTable* table) noexcept:
+    cdef Py_ssize_t count = 0
     cdef size_t bucket
-    for bucket in range(tree.edge_mask + 1):
-        if tree.edges[bucket].child:
-            add_edge(edges, buckets - 1, tree.edges[bucket])
-    deallocate(tree.edges)
-    tree.edges, tree.edge_mask = edges, buckets - 1
-    return 0
+    for bucket in range(table_bytes(table) // sizeof(Edge)):
+        count += table.buckets[bucket].child != 0
+    return count

@@ -153,7 +153,7 @@ cdef Sizes sizes(CacheView view) except *:
 
 cdef size_t bytes_used(LayeredCache cache) noexcept:
     cdef Store store = cache.store
-    cdef size_t total = store.tree.capacity * store.tree.record_size + 8 * (store.tree.edge_mask + 1)
+    cdef size_t total = store.tree.capacity * store.tree.record_size + 8 * (store.tree.edges.mask + 1)
     total += 4 * (store.device_pages * (cache.page_size + 1) + store.idle_host_pages * cache.page_size)
     total += 4 * store.pool.room + store.order.bytes_used()
     for heap in store.tree.heaps:

@@ -3,21 +3,24 @@
 cimport cython
 from libc.stdint cimport int32_t, uint32_t
 
-from radixlib._core.arguments cimport brief, check_flag, check_namespace
+from radixlib._core.arguments cimport brief, check_namespace
 from radixlib._core.event_types cimport check_events, read_tier
 from radixlib._core.ids cimport TOKEN_BITS, Ids
 from radixlib._core.mutex cimport Mutex
-from radixlib.routing._index.announced cimport ON_GPU, AnnouncedIndex
+from radixlib.routing._index.announced cimport ON_GPU, AnnouncedIndex, read_copies
 from radixlib.routing._index.holdings cimport MAX_WORKERS
 from radixlib.routing._index.worker_numbers cimport WorkerNumbers
 
 
 @cython.final
 cdef class EventIndex:
-    """What each worker holds in each tier, by its own KV events. A data-parallel rank is a worker of its own.
+    """EventIndex(*, count_copies=None)
+--
 
-    A block is present or absent, so one removal removes it however often it was stored. With `count_copies`, each
-    store of a block needs a removal of its own.
+What each worker holds in each tier, by its own KV events. A data-parallel rank is a worker of its own.
+
+    One removal removes a block however often it was stored, except on a worker whose events were decoded from vLLM,
+    which removes each copy on its own. `count_copies=True` counts copies on every worker, and False on none.
     """
 
     cdef AnnouncedIndex blocks
@@ -25,11 +28,14 @@ cdef class EventIndex:
     cdef Ids query
     cdef WorkerNumbers known
 
-    def __cinit__(self, *, count_copies=False):
-        self.blocks = AnnouncedIndex(check_flag(count_copies, "count_copies"))
+    def __cinit__(self, *, count_copies=None):
+        self.blocks = AnnouncedIndex(read_copies(count_copies, "count_copies"))
         self.mutex = Mutex("event index")
         self.query = Ids("tokens", TOKEN_BITS)
         self.known = WorkerNumbers()
+
+    def __repr__(self):
+        return f"<EventIndex workers={len(self.known.numbers)}>"
 
     def apply(self, worker, events):
         """Take in a worker's events, in order. `worker` is any hashable.

@@ -27,8 +27,9 @@ class Router(Dispatcher):
     `policy` defaults to `least_delay`, and `prefill_policy` and `decode_policy` to `policy`. With the same `seed`
     and the same times from `clock` (in seconds), the same calls give the same choices. Text counts as one token for
     every `chars_per_token` characters. A load report is used for `report_ttl` seconds. A `circuit_breaker` of None
-    never takes a failing worker out. With `count_event_copies`, a block that a worker announces twice takes two
-    removals to forget. Loading an adapter is taken to cost `adapter_load_time` seconds.
+    never takes a failing worker out. A block that a vLLM worker announces twice takes two removals to forget;
+    `count_event_copies=True` makes that so for every worker, and False for none. Loading an adapter is taken to cost
+    `adapter_load_time` seconds.
     """
 
     def __init__(
@@ -42,7 +43,7 @@ class Router(Dispatcher):
         chars_per_token: float = 4,
         report_ttl: float = 30,
         circuit_breaker: CircuitBreaker | None = DEFAULT_BREAKER,
-        count_event_copies: bool = False,
+        count_event_copies: bool | None = None,
         adapter_load_time: float = 0.5,
     ) -> None:
         if not callable(clock):

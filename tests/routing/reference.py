@@ -8,6 +8,7 @@ class ReferenceIndex:
         self.max_size = max_size
         self.block_size = block_size
         self.held = {}  # (worker, namespace, prefix) -> when it was last sent
+        self.claims = {}  # of those that no insert has confirmed -> the open inserts that cover them
         self.capacities = {}
         self.time = 0
 
@@ -25,25 +26,44 @@ class ReferenceIndex:
     def of(self, worker):
         return [entry for entry in self.held if entry[0] == worker]
 
+    def drop(self, entry):
+        del self.held[entry]
+        self.claims.pop(entry, None)
+
     def drop_oldest(self, entries):
-        del self.held[min(entries, key=lambda entry: (self.held[entry], -len(entry[2])))]
+        self.drop(min(entries, key=lambda entry: (self.held[entry], -len(entry[2]))))
 
     def insert(self, prompt, worker, namespace=None):
-        """Returns what `withdraw` needs."""
+        self.confirm(self.place(prompt, worker, namespace))
+
+    def place(self, prompt, worker, namespace=None):
+        """Returns what `confirm` and `withdraw` need."""
         entries = [(worker, namespace, prefix) for prefix in self.prefixes(prompt)]
-        added = [entry for entry in entries if entry not in self.held]
         self.time += 1
-        self.held.update(dict.fromkeys(entries, self.time))
-        while self.size_of(self.of(worker)) > self.capacities.get(worker, math.inf):
-            self.drop_oldest(self.of(worker))
+        for entry in entries:
+            if entry not in self.held or entry in self.claims:
+                self.claims.setdefault(entry, set()).add(self.time)
+            self.held[entry] = self.time
         while self.size > self.max_size:
             self.drop_oldest(self.held)
-        return self.time, added
+        return self.time, worker
 
-    def withdraw(self, time, added):
-        for entry in added:
-            if self.held.get(entry) == time:
-                del self.held[entry]
+    def claimed_by(self, time):
+        return [entry for entry, times in self.claims.items() if time in times]
+
+    def confirm(self, placement):
+        time, worker = placement
+        for entry in self.claimed_by(time):
+            del self.claims[entry]
+        while self.size_of(set(self.of(worker)) - set(self.claims)) > self.capacities.get(worker, math.inf):
+            self.drop_oldest(self.of(worker))
+
+    def withdraw(self, placement):
+        time, _ = placement
+        for entry in self.claimed_by(time):
+            self.claims[entry].remove(time)
+            if not self.claims[entry]:
+                self.drop(entry)
 
     def match(self, prompt, namespace=None):
         prefixes = set(self.prefixes(prompt))
@@ -55,4 +75,4 @@ class ReferenceIndex:
 
     def remove_worker(self, worker):
         for entry in self.of(worker):
-            del self.held[entry]
+            self.drop(entry)

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from radixlib import PrefixIndex
+from radixlib.events import AllBlocksCleared, BlockRemoved
 from tests.routing.fleets import fleet, matches, send
 from tests.routing.reference import ReferenceIndex
 
@@ -37,29 +38,49 @@ def test_prefix_index_follows_the_reference(seed, block_size):
         index.check()
 
 
+@pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("block_size", [1, 3])
-@pytest.mark.parametrize("seed", range(8))
-def test_a_routers_index_follows_the_reference(seed, block_size):
+@pytest.mark.parametrize("seed", range(4))
+def test_a_routers_index_follows_the_reference(seed, block_size, overlap):
+    """The reference does not say what becomes of a prompt that is trimmed while its route is open."""
     rng, earlier, open_routes = random.Random(seed), [], []
-    max_size = rng.choice([50, 1000])
+    max_size = 1000 if overlap else rng.choice([50, 1000])
     policy = {"name": "least_delay", "block_size": block_size, "max_tree_size": max_size}
     router, reference = fleet(policy, urls="", circuit_breaker=None), ReferenceIndex(max_size, block_size)
     for step in range(400):
-        if step < 4 or rng.random() < 0.02:
+        if step < 4 or rng.random() < 0.05:
             url = "abcd"[step % 4]
             reference.remove_worker(url)
-            reference.capacities[url] = rng.choice([10, 30, 60])
+            reference.capacities[url] = 1000 if overlap else rng.choice([10, 30, 60])
             router.add_worker(url, capacity=reference.capacities[url])
         prompt, url = random_prompt(rng, earlier, [1, 2, 3]), rng.choice(router.workers).url
         assert matches(router, prompt) == reference.match(prompt)
-        open_routes.append((send(router, url, prompt), reference.insert(prompt, url)))
-        while open_routes and rng.random() < 0.5:
-            route, receipt = open_routes.pop(rng.randrange(len(open_routes)))
-            ending = rng.choice(["release", "fail", "cancel"])
+        open_routes.append((send(router, url, prompt), reference.place(prompt, url)))
+        while open_routes and (not overlap or rng.random() < 0.48):
+            route, placement = open_routes.pop(rng.randrange(len(open_routes)))
+            ending = rng.choice(["release", "first_token", "fail", "cancel"])
             getattr(route, ending)()
-            if ending != "release":
-                reference.withdraw(*receipt)
+            (reference.withdraw if ending in ("fail", "cancel") else reference.confirm)(placement)
+            route.cancel()
         assert router.stats().index_size == reference.size
+        router.check()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_open_routes_outlive_trims_removals_and_changes_of_policy(seed):
+    rng, earlier, open_routes = random.Random(seed), [], []
+    router = fleet("cache_aware", "ab", capacity=rng.choice([20, 200]), circuit_breaker=None)
+    for _ in range(1500):
+        url = rng.choice("ab")
+        open_routes.append(send(router, url, random_prompt(rng, earlier, [1, 2])))
+        while open_routes and rng.random() < 0.48:
+            route = open_routes.pop(rng.randrange(len(open_routes)))
+            rng.choice([route.release, route.cancel, route.cancel])()
+        if rng.random() < 0.1:
+            router.apply_events(url, [rng.choice([AllBlocksCleared(), *[BlockRemoved([1])] * 4])])
+        if rng.random() < 0.01:
+            options = {"block_size": rng.choice([1, 2]), "max_tree_size": rng.choice([30, 1000])}
+            router.policies.set_policy({"name": "cache_aware", **options})
         router.check()
 
 

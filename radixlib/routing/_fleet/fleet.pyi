@@ -30,7 +30,7 @@ class Fleet(Guard):
         chars_per_token: float,
         report_ttl: float,
         breaker: object,
-        count_event_copies: bool,
+        count_event_copies: bool | None,
         adapter_load_time: float,
     ) -> Self: ...
     def add_worker(

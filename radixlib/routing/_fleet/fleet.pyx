@@ -20,6 +20,7 @@ from radixlib.routing._fleet.worker cimport (
     new_worker,
     role_name,
 )
+from radixlib.routing._index.announced cimport read_copies
 from radixlib.routing._index.holdings cimport MAX_WORKERS
 from radixlib.routing._index.pool_index cimport PoolIndex
 
@@ -60,7 +61,7 @@ cdef class Fleet(Guard):
         self.settings.adapter_load_time = check_number(adapter_load_time, "adapter_load_time")
         self.settings.chars_per_token = check_number(chars_per_token, "chars_per_token", 0.01, 1024)
         self.settings.report_ttl = check_number(report_ttl, "report_ttl")
-        self.settings.count_event_copies = check_flag(count_event_copies, "count_event_copies")
+        self.settings.event_copies = read_copies(count_event_copies, "count_event_copies")
         if breaker is not None:
             self.settings.breaker = BreakerRule(
                 breaker.failure_threshold, breaker.success_threshold, breaker.trials, breaker.timeout
@@ -346,7 +347,7 @@ cdef int join(Fleet fleet, Worker worker, Worker replaced) except -1:
     if pool is None:
         pool = Pool()
         pool.guard, pool.settings, pool.role, pool.model = fleet, fleet.settings, worker.kind, worker.model
-        pool.index = PoolIndex(fleet.settings.chars_per_token, fleet.settings.count_event_copies)
+        pool.index = PoolIndex(fleet.settings.chars_per_token, fleet.settings.event_copies)
         pool.bind(fleet.policies._binding(worker.model, role_name(worker.kind), None))
     if replaced is None:
         pool.add(worker)

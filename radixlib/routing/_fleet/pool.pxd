@@ -4,7 +4,9 @@ from libc.stdint cimport int32_t, int64_t
 from radixlib.routing._fleet.circuit cimport BreakerRule, Outcome
 from radixlib.routing._fleet.forecast cimport Forecast
 from radixlib.routing._fleet.guard cimport Guard
+from radixlib.routing._fleet.sticky_keys cimport StickyKeys
 from radixlib.routing._fleet.worker cimport Charge, Role, Worker
+from radixlib.routing._index.announced cimport Copies
 from radixlib.routing._index.pool_index cimport PoolIndex
 from radixlib.routing._index.prompts cimport Prompt
 
@@ -13,7 +15,7 @@ cdef struct Settings:
     double chars_per_token
     double report_ttl
     BreakerRule breaker
-    bint count_event_copies
+    Copies event_copies
     double adapter_load_time
     bint draws_ties  # other routers see the same state, so equal choices are drawn at random
 
@@ -47,6 +49,7 @@ cdef class Selector:
     cdef bint runs_python
     cdef bint estimates      # whether its routes have an `expected_delay`
     cdef double prefill_rate  # in tokens a second, until first tokens show better
+    cdef StickyKeys sticky_keys  # None unless it keeps keys on workers; replicas share them
 
     # A worker joins, before the pool lists it.
     cdef int add(self, Pool pool, Worker worker) except -1
@@ -118,7 +121,7 @@ cdef class Pool:
 
     # Fills in the charge and tells the index. Follow it with `open` or `withdraw`.
     cdef int place(self, Request request, Worker worker, Charge* charge) except -1
-    cdef void withdraw(self, Worker worker, const Charge* charge) noexcept
+    cdef void withdraw(self, Worker worker, Charge* charge) noexcept
     cdef void open(self, Worker worker, Charge* charge) noexcept
     cdef void first_token(self, Worker worker, Charge* charge, int64_t cached) noexcept
     # These three say what an open route has shown of its worker. `close` follows.

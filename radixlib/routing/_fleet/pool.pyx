@@ -237,7 +237,7 @@ cdef class Pool:
     cdef int place(self, Request request, Worker worker, Charge* charge) except -1:
         charge.tokens, charge.uncached = request.num_tokens, request.num_tokens - self.matched(request, worker)
         charge.started, charge.stamp = self.guard.now, self.stamp + 1
-        charge.depth_before = self.index.insert(worker.slot, charge.stamp)
+        self.index.insert(worker.slot, charge.stamp, self.guard.now, &charge.placement)
         self.stamp += 1
         try:
             self.selector.routed(self, request, worker)
@@ -246,11 +246,11 @@ cdef class Pool:
             raise
         return 0
 
-    cdef void withdraw(self, Worker worker, const Charge* charge) noexcept:
-        self.index.withdraw(worker.slot, charge.stamp, charge.depth_before)
+    cdef void withdraw(self, Worker worker, Charge* charge) noexcept:
+        self.index.withdraw(worker.slot, &charge.placement)
 
     cdef void open(self, Worker worker, Charge* charge) noexcept:
-        self.index.trim(worker.slot)
+        self.index.trim()
         worker.charge(charge)
         self.forecast.sent(worker, charge, self.guard.now)
         charge.epoch = breaker_begin(&worker.breaker)
@@ -267,6 +267,7 @@ cdef class Pool:
         cdef int64_t computed = charge.tokens - cached if cached >= 0 else charge.uncached
         self.forecast.first_token(worker, charge, computed, self.guard.now)
         backoff_answered(&worker.backoff, charge.stamp)
+        self.index.confirm(worker.slot, &charge.placement)
         self.prefills -= 1
         worker.overtake(charge)
         worker.end_prefill(charge)
@@ -304,6 +305,7 @@ cdef class Pool:
 
     cdef void close(self, Worker worker, Charge* charge, Outcome outcome) noexcept:
         cdef bint was_in_prefill = charge.in_prefill
+        self.index.release(worker.slot, &charge.placement, self.guard.now)
         self.prefills -= charge.in_prefill
         self.open_routes -= charge.is_open
         worker.discharge(charge)

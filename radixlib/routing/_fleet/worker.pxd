@@ -4,6 +4,7 @@ from libc.stdint cimport int32_t, int64_t
 from radixlib.routing._fleet.backoff cimport UNRESPONSIVE, Backoff
 from radixlib.routing._fleet.circuit cimport Breaker
 from radixlib.routing._fleet.guard cimport Guard
+from radixlib.routing._index.holdings cimport Placement
 
 
 cdef enum Role:
@@ -21,7 +22,7 @@ cdef struct Charge:
     int64_t stamp         # the pool's count of routes, this one included
     int64_t epoch         # of the worker's breaker
     double started
-    int32_t depth_before  # in the index
+    Placement placement   # in the index
     bint in_prefill
     bint is_open
 

@@ -9,6 +9,13 @@ cdef enum:
     ON_GPU = 0xFF  # a set of tiers has a byte for each, as a block's `copies` do
 
 
+# Whether a block that is stored twice takes two removals.
+cdef enum Copies:
+    BY_ENGINE
+    COUNTED
+    NOT_COUNTED
+
+
 # Where the block with this hash is: at `index` in a run.
 cdef struct BlockPlace:
     uint64_t hash
@@ -26,6 +33,8 @@ cdef struct BlockTable:
 
 cdef struct AnnouncedWorker:
     BlockTable table
+    uint32_t lifetime       # how often it was removed; runs of earlier lifetimes only wait to be freed
+    bint counts_copies      # an event has shown that its engine does
     int64_t gpu_tokens
     int64_t recent_tokens   # that it stored on the GPU; halved now and then, with the next
     int64_t recent_orphans  # those of them that had no known parent
@@ -50,17 +59,25 @@ cdef class AnnouncedIndex:
     cdef Runs runs
     cdef AnnouncedWorker* holders
     cdef Py_ssize_t capacity  # workers from here on hold nothing, and have no place in `matches`
-    cdef bint count_copies
+    cdef Copies copies
+    cdef uint32_t used_tiers  # those that any block was ever stored in
+    cdef int64_t forgotten_blocks  # in the runs that wait to be freed
+    cdef Py_ssize_t next_swept     # the run that is looked at next, in the search for them
     cdef bint has_namespaces  # whether any event has named one
     cdef EventCounts counts
     cdef Matches matches      # of the last `match`, in tokens
+    cdef Matches in_memory    # for `match_tiers`: on the GPU or the host
+    cdef Matches anywhere
 
     # `events` come from `event_types.check_events`. Only MemoryError is raised; the events before it stand.
     cdef int apply(self, int32_t worker, list events) except -1
     # `namespace` comes from `check_namespace`. Returns how many workers match.
     cdef Py_ssize_t match(self, object namespace, const uint32_t* tokens, Py_ssize_t length, uint32_t tiers) noexcept
-    # Costs only what that worker holds. Its number may be used again.
+    # As `match` on the GPU, plus a share of what follows in lower tiers: the further away the tier, the smaller.
+    cdef Py_ssize_t match_tiers(self, object namespace, const uint32_t* tokens, Py_ssize_t length) noexcept
+    # Its number may be used again at once. Of a large worker's runs, most are freed by later calls.
     cdef void remove_worker(self, int32_t worker) noexcept
+    cdef void free_forgotten(self) noexcept
     cdef dict stats(self)
     cdef int check(self) except -1
 
@@ -73,3 +90,7 @@ cdef class AnnouncedIndex:
 
     cdef inline int64_t gpu_tokens_of(self, int32_t worker) noexcept:
         return self.holders[worker].gpu_tokens if worker < self.capacity else 0
+
+
+# From None, True or False.
+cdef Copies read_copies(object value, str name) except *

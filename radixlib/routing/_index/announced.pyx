@@ -3,7 +3,8 @@
 cimport cython
 from libc.string cimport memset
 
-from radixlib._core.event_types cimport GPU, NO_GROUP, BlockRemoved, BlockStored, hashes_of, tokens_of
+from radixlib._core.arguments cimport check_flag
+from radixlib._core.event_types cimport CPU, GPU, NO_GROUP, BlockRemoved, BlockStored, hashes_of, tokens_of
 from radixlib._core.ids cimport MAX_LENGTH
 from radixlib._core.kernels cimport mismatch
 from radixlib._core.memory cimport allocate_zeroed, deallocate
@@ -39,14 +40,21 @@ cdef enum:
     LOOKAHEAD = 12           # blocks whose buckets are on their way from memory
     PENDING = -1             # the run of a block that has its bucket and is not yet in the tree
     RECENT_TOKENS = 1048576  # about one GPU's cache
+    SWEEP_STEPS = 4096       # the work that one call gives to freeing runs, if looking at one costs 1
+    STEPS_TO_FREE = 16
+
+cdef uint32_t IN_MEMORY = ON_GPU | ON_GPU << 8 * CPU
+cdef uint32_t ANYWHERE = 0xFFFFFFFFU
+# The share of its prefill that a block saves when it must first be loaded from the host, or from further away.
+cdef double HOST_CREDIT = 0.75
+cdef double STORAGE_CREDIT = 0.25
 
 
 @cython.final
 cdef class AnnouncedIndex:
-    def __cinit__(self, bint count_copies=False):
-        self.runs = Runs()
-        self.matches = Matches()
-        self.count_copies = count_copies
+    def __cinit__(self, Copies copies):
+        self.runs, self.copies = Runs(), copies
+        self.matches, self.in_memory, self.anywhere = Matches(), Matches(), Matches()
 
     def __dealloc__(self):
         cdef Py_ssize_t worker
@@ -60,6 +68,7 @@ cdef class AnnouncedIndex:
         for event in events:
             if type(event) is BlockStored:
                 store(self, worker, <BlockStored>event)
+                sweep(self)
             elif type(event) is BlockRemoved:
                 remove(self, &self.holders[worker], <BlockRemoved>event)
             else:
@@ -67,34 +76,45 @@ cdef class AnnouncedIndex:
         return 0
 
     cdef Py_ssize_t match(self, object namespace, const uint32_t* tokens, Py_ssize_t length, uint32_t tiers) noexcept:
-        cdef NodeId node = ROOT, child
-        cdef TreeNode* record
-        cdef Py_ssize_t depth = 0
-        self.matches.clear()
-        namespace = tree_namespace(namespace)
-        while depth < length:
-            child = self.runs.tree.descend(node, namespace, tokens + depth, 1).node
-            if child == node:
-                break
-            node, record = child, self.runs.tree.at(child)
-            depth += mismatch(record.key.data, tokens + depth, min(<Py_ssize_t>record.length, length - depth))
-            credit_runs(self, self.runs.listed_at(node), depth, tiers)
-            if depth < record.depth:
-                break
+        find_matches(self, self.matches, namespace, tokens, length, tiers)
+        return self.matches.count
+
+    cdef Py_ssize_t match_tiers(self, object namespace, const uint32_t* tokens, Py_ssize_t length) noexcept:
+        self.match(namespace, tokens, length, ON_GPU)
+        if not self.used_tiers & ~ON_GPU:
+            return self.matches.count
+        cdef Matches widest = self.in_memory
+        cdef Py_ssize_t i
+        cdef int32_t worker, on_gpu, in_memory
+        cdef double credit
+        find_matches(self, self.in_memory, namespace, tokens, length, IN_MEMORY)
+        if self.used_tiers & ~IN_MEMORY:
+            widest = self.anywhere
+            find_matches(self, widest, namespace, tokens, length, ANYWHERE)
+        for i in range(widest.count):
+            worker = widest.found[i]
+            on_gpu, in_memory = self.matches.lengths[worker], self.in_memory.lengths[worker]
+            credit = HOST_CREDIT * (in_memory - on_gpu) + STORAGE_CREDIT * (widest.lengths[worker] - in_memory)
+            self.matches.note(worker, on_gpu + <int32_t>credit)
         return self.matches.count
 
     cdef void remove_worker(self, int32_t worker) noexcept:
-        cdef size_t bucket
         if worker >= self.capacity:
             return
-        cdef BlockTable* table = &self.holders[worker].table
-        for bucket in range(table.capacity):
-            if table.buckets[bucket].run and table.buckets[bucket].index == 0:
-                self.runs.shorten(table.buckets[bucket].run, 0)
-        table_free(table)
-        memset(&self.holders[worker], 0, sizeof(AnnouncedWorker))
+        cdef AnnouncedWorker* holder = &self.holders[worker]
+        cdef uint32_t lifetime = holder.lifetime
+        self.forgotten_blocks += holder.table.size
+        table_free(&holder.table)
+        memset(holder, 0, sizeof(AnnouncedWorker))
+        holder.lifetime = lifetime + 1
+        sweep(self)
+
+    cdef void free_forgotten(self) noexcept:
+        while self.forgotten_blocks:
+            sweep(self)
 
     cdef dict stats(self):
+        self.free_forgotten()
         cdef dict stats = self.counts
         stats["blocks"] = sum([self.holders[worker].table.size for worker in range(self.capacity)])
         stats["nodes"] = self.runs.tree.node_count
@@ -105,6 +125,7 @@ cdef class AnnouncedIndex:
         cdef BlockPlace* place
         cdef BlockRun* run
         cdef Py_ssize_t number, i
+        self.free_forgotten()
         self.runs.check()
         for number in range(NO_RUN + 1, self.runs.used):
             run = &self.runs.records[number]
@@ -125,8 +146,14 @@ cdef class AnnouncedIndex:
         return 0
 
 
+cdef Copies read_copies(object value, str name) except *:
+    return BY_ENGINE if value is None else COUNTED if check_flag(value, name) else NOT_COUNTED
+
+
 cdef int make_room(AnnouncedIndex index, Py_ssize_t capacity) except -1:
     index.matches.reserve(capacity)
+    index.in_memory.reserve(capacity)
+    index.anywhere.reserve(capacity)
     index.holders = <AnnouncedWorker*>grow_zeroed(index.holders, index.capacity, capacity, sizeof(AnnouncedWorker))
     index.capacity = capacity
     return 0
@@ -140,30 +167,65 @@ cdef inline object tree_namespace(object namespace):
     return namespace
 
 
+cdef void sweep(AnnouncedIndex index) noexcept:
+    """Frees some of the runs of removed workers."""
+    cdef Py_ssize_t steps = SWEEP_STEPS
+    cdef BlockRun* run
+    while index.forgotten_blocks and steps > 0:
+        index.next_swept = index.next_swept % (index.runs.used - 1) + 1
+        run = &index.runs.records[index.next_swept]
+        steps -= 1
+        if block_count(run) and run.lifetime != index.holders[run.worker].lifetime:
+            index.forgotten_blocks -= block_count(run)
+            index.runs.shorten(index.next_swept, 0)
+            steps -= STEPS_TO_FREE
+
+
 # Matching
 
 
-cdef void credit_runs(AnnouncedIndex index, const Span* listed, Py_ssize_t depth, uint32_t tiers) noexcept:
+cdef void find_matches(
+    AnnouncedIndex index, Matches matches, object namespace, const uint32_t* tokens, Py_ssize_t length, uint32_t tiers
+) noexcept:
+    cdef NodeId node = ROOT, child
+    cdef TreeNode* record
+    cdef Py_ssize_t depth = 0
+    matches.clear()
+    namespace = tree_namespace(namespace)
+    while depth < length:
+        child = index.runs.tree.descend(node, namespace, tokens + depth, 1).node
+        if child == node:
+            break
+        node, record = child, index.runs.tree.at(child)
+        depth += mismatch(record.key.data, tokens + depth, min(<Py_ssize_t>record.length, length - depth))
+        credit_runs(index, matches, index.runs.listed_at(node), depth, tiers)
+        if depth < record.depth:
+            break
+
+
+cdef void credit_runs(
+    AnnouncedIndex index, Matches matches, const Span* listed, Py_ssize_t depth, uint32_t tiers
+) noexcept:
     """Moves each worker's length on over its whole blocks up to `depth`, where it has no gap before them."""
     cdef BlockRun* run
     cdef Py_ssize_t blocks, before
     cdef size_t i
     for i in range(listed.length):
         run = &index.runs.records[listed.data[i]]
-        before = index.matches.lengths[run.worker]
-        if before < run.start:
+        before = matches.lengths[run.worker]
+        if before < run.start or (index.forgotten_blocks and run.lifetime != index.holders[run.worker].lifetime):
             continue
         if tiers == ON_GPU:
             blocks = run.gpu_blocks
         else:
-            blocks = (before - run.start) // run.block_size
+            blocks = max((before - run.start) // run.block_size, run.gpu_blocks if tiers & ON_GPU else 0)
             while blocks < block_count(run) and depth_after(run, blocks) < depth:
                 if not blocks_of(run)[blocks].copies & tiers:
                     break
                 blocks += 1
         if depth_after(run, blocks) > depth:
             blocks = <uint32_t>(depth - run.start) // <uint32_t>run.block_size
-        index.matches.note(run.worker, depth_after(run, blocks))
+        matches.note(run.worker, depth_after(run, blocks))
 
 
 # Storing
@@ -195,6 +257,8 @@ cdef int store(AnnouncedIndex index, int32_t worker, BlockStored event) except -
         index.counts.other_groups += event.count
         return 0
     table_reserve(table, event.count)
+    index.holders[worker].counts_copies |= event.counts_copies
+    index.used_tiers |= <uint32_t>ON_GPU << 8 * event.tier_index
     if tree_namespace(event.namespace) is not None:
         index.has_namespaces = True
     cdef int64_t orphans_before = index.counts.orphans
@@ -272,6 +336,7 @@ cdef Py_ssize_t add_new_blocks(
             table_remove(table, hashes[i])
         raise
     cdef BlockRun* run = &index.runs.records[number]
+    run.lifetime = index.holders[worker].lifetime
     for i in range(count):
         last[0] = BlockPlace(hashes[i], number, block_count(run) - count + i)
         table_bucket(table, hashes[i])[0] = last[0]
@@ -279,10 +344,17 @@ cdef Py_ssize_t add_new_blocks(
     return count
 
 
+cdef inline bint counts_copies(AnnouncedIndex index, int32_t worker, int tier) noexcept:
+    """An engine that keeps duplicates on the GPU offloads by hash, so a lower tier has one copy."""
+    if index.copies == BY_ENGINE:
+        return tier == GPU and index.holders[worker].counts_copies
+    return index.copies == COUNTED
+
+
 cdef inline void add_copy(AnnouncedIndex index, BlockRun* run, Py_ssize_t place, int tier) noexcept:
     cdef Block* blocks = blocks_of(run)
     cdef uint32_t copies = blocks[place].copies >> 8 * tier & 0xFF
-    if copies == 0 or (index.count_copies and copies < 0xFF):
+    if copies == 0 or (counts_copies(index, run.worker, tier) and copies < 0xFF):
         blocks[place].copies += <uint32_t>1 << 8 * tier
     if copies:
         index.counts.repeats += 1

@@ -26,6 +26,7 @@ cdef struct BlockRun:
     int32_t start       # the depth of its first token
     int32_t block_size
     int32_t gpu_blocks  # how many blocks are on the GPU before the first that is not
+    uint32_t lifetime   # of its worker, when it was announced
     NodeId tip          # the node that has its last token; in a free record, the next free one
 
 

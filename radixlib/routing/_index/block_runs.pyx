@@ -45,7 +45,7 @@ cdef class Runs:
         cdef bint is_new = run == NO_RUN
         if is_new:
             run = take_record(self)
-            self.records[run] = BlockRun(Span(NULL, 0, 0), worker, depth, block_size, 0, ROOT)
+            self.records[run] = BlockRun(Span(NULL, 0, 0), worker, depth, block_size, 0, 0, ROOT)
 
         cdef BlockRun* record = &self.records[run]
         cdef NodeId tip = ROOT

@@ -2,7 +2,7 @@
 
 cimport cython
 
-from radixlib._core.memory cimport allocate_zeroed, deallocate, reallocate
+from radixlib._core.memory cimport deallocate, reallocate
 
 
 @cython.final
@@ -12,6 +12,7 @@ cdef class Holdings:
         self.offset = self.tree.claim(sizeof(HeldNode))
         self.first_unused = 1
         self.reserve(0)
+        self.bucket_count, self.buckets[0] = 1, 0
 
     def __dealloc__(self):
         deallocate(self.records)
@@ -26,7 +27,6 @@ cdef class Holdings:
 
     cdef int reserve(self, Py_ssize_t extra) except -1:
         cdef Py_ssize_t capacity = max(self.capacity, 16)
-        cdef HoldingId holding
         if self.count + extra < self.capacity:
             return 0
         while capacity <= self.count + extra:
@@ -34,12 +34,8 @@ cdef class Holdings:
         if capacity > 1 << 30:
             raise MemoryError("an index has at most 2**30 holdings")
         self.records = <Holding*>reallocate(self.records, capacity * sizeof(Holding))
-        cdef HoldingId* buckets = <HoldingId*>allocate_zeroed(capacity * sizeof(HoldingId))
-        deallocate(self.buckets)
-        self.buckets, self.capacity = buckets, capacity
-        for holding in range(1, self.first_unused):
-            if self.records[holding].holder >= 0:
-                enter_bucket(self, holding)
+        self.buckets = <HoldingId*>reallocate(self.buckets, capacity * sizeof(HoldingId))
+        self.capacity = capacity
         return 0
 
     cdef HoldingId add(self, NodeId node, int32_t holder, HoldingId older) noexcept:
@@ -49,8 +45,10 @@ cdef class Holdings:
         else:
             holding = self.first_unused
             self.first_unused += 1
+            self.records[holding].lifetimes = 0
+            add_bucket(self)
         self.count += 1
-        self.records[holding].holder = holder
+        self.records[holding].holder, self.records[holding].claims = holder, 0
         enter_node(self, holding, node)
         enter_holder(self, holding, older)
         return holding
@@ -59,6 +57,8 @@ cdef class Holdings:
         leave_node(self, holding)
         leave_holder(self, holding)
         self.records[holding].holder, self.records[holding].next = -1, self.first_free
+        self.records[holding].claims = 0
+        self.records[holding].lifetimes += 1
         self.first_free = holding
         self.count -= 1
 
@@ -76,6 +76,20 @@ cdef inline void enter_bucket(Holdings table, HoldingId holding) noexcept:
     cdef Holding* record = &table.records[holding]
     cdef HoldingId* bucket = table.bucket(record.node, record.holder)
     record.chained, bucket[0] = bucket[0], holding
+
+
+cdef void add_bucket(Holdings table) noexcept:
+    """It takes its share of the one bucket that has stood in for it."""
+    cdef size_t bucket = table.bucket_count
+    if bucket > table.bucket_mask:
+        table.bucket_mask = 2 * table.bucket_mask + 1
+    cdef HoldingId* shared = &table.buckets[bucket & (table.bucket_mask >> 1)]
+    cdef HoldingId following = shared[0], holding
+    shared[0] = table.buckets[bucket] = 0
+    table.bucket_count += 1
+    while following:
+        holding, following = following, table.records[following].chained
+        enter_bucket(table, holding)
 
 
 cdef inline void enter_node(Holdings table, HoldingId holding, NodeId node) noexcept:

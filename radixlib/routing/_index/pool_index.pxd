@@ -1,8 +1,8 @@
 cimport cython
 from libc.stdint cimport int32_t, int64_t
 
-from radixlib.routing._index.announced cimport AnnouncedIndex
-from radixlib.routing._index.holdings cimport Matches
+from radixlib.routing._index.announced cimport AnnouncedIndex, Copies
+from radixlib.routing._index.holdings cimport Matches, Placement
 from radixlib.routing._index.prompts cimport Prompt
 from radixlib.routing._index.sent cimport SentIndex
 
@@ -12,13 +12,16 @@ from radixlib.routing._index.sent cimport SentIndex
 @cython.final
 cdef class PoolIndex:
     cdef double chars_per_token
-    cdef bint count_event_copies
+    cdef Copies event_copies
     cdef SentIndex sent            # None if the policy needs no index
     cdef AnnouncedIndex announced  # None until a worker publishes events
     cdef int64_t block_size        # of `sent`; 0 for none
     cdef int64_t max_size          # as the policy set it; -1 leaves it to the workers' capacities
     cdef dict capacities           # by slot, in tokens; 0 where unknown
     cdef int64_t total_capacity
+    cdef Py_ssize_t without_capacity  # how many workers
+    cdef int64_t last_stamp
+    cdef bint follows_releases     # whether `release` counts as a use; it costs each route a walk
 
     # For the prompt last located.
     cdef bint has_announced
@@ -42,10 +45,17 @@ cdef class PoolIndex:
     cdef int64_t matched(self, int32_t slot) noexcept
     # Fills `matches` for every worker.
     cdef void collect(self) noexcept
-    # Returns what `withdraw` needs. Follow it with `trim` or `withdraw`.
-    cdef int32_t insert(self, int32_t slot, int64_t stamp) except -1
+    # Follow it with `trim` or `withdraw`.
+    cdef int insert(self, int32_t slot, int64_t stamp, double now, Placement* placement) except -1
 
-    cdef void trim(self, int32_t slot) noexcept
-    cdef void withdraw(self, int32_t slot, int64_t stamp, int32_t depth_before) noexcept
+    cdef void trim(self) noexcept
+    # The worker has computed the prompt, or never will. The first of the two counts.
+    cdef void confirm(self, int32_t slot, Placement* placement) noexcept
+    cdef void withdraw(self, int32_t slot, Placement* placement) noexcept
+    # The route is over. It confirms what was not withdrawn.
+    cdef void release(self, int32_t slot, Placement* placement, double now) noexcept
+    # The tokens that the worker holds of what it was sent, and those of them that were last used before a time. The
+    # second count stops once it reaches `wanted`. From the first call on, a release counts as a use.
+    cdef (int64_t, int64_t) held_and_unused(self, int32_t slot, double before, int64_t wanted) noexcept
     cdef int64_t size(self) noexcept
     cdef int check(self) except -1

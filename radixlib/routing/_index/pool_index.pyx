@@ -2,22 +2,26 @@
 
 cimport cython
 from libc.math cimport ceil
-from libc.stdint cimport INT64_MAX
+from libc.stdint cimport INT64_MAX, uint64_t
 
 from radixlib._core.event_types cimport AllBlocksCleared, BlockRemoved
-from radixlib.routing._index.announced cimport ON_GPU
+from radixlib._core.kernels cimport mix
+from radixlib.routing._index.prompts cimport digest_namespace
+from radixlib.routing._index.sent cimport overhead_for
 
 
 # The tokens or characters that an index keeps for all workers of unknown capacity together.
 cdef int64_t DEFAULT_MAX_SIZE = 1 << 26
+# However large the capacities, nodes take no more bytes than this unless the policy sets a size.
+cdef int64_t MOST_OVERHEAD = 512 << 20
 # A fork in the index fades over this many routes for each worker.
 cdef double FORK_MEMORY = 64
 
 
 @cython.final
 cdef class PoolIndex:
-    def __cinit__(self, double chars_per_token, bint count_event_copies):
-        self.chars_per_token, self.count_event_copies = chars_per_token, count_event_copies
+    def __cinit__(self, double chars_per_token, Copies event_copies):
+        self.chars_per_token, self.event_copies = chars_per_token, event_copies
         self.capacities, self.matches = {}, Matches()
 
     cdef SentIndex sent_for(self, int64_t block_size):
@@ -26,6 +30,7 @@ cdef class PoolIndex:
         if block_size == 0:
             return None
         cdef SentIndex sent = SentIndex(block_size, self.chars_per_token)
+        sent.last_stamp = self.last_stamp  # open routes' placements were in another index
         for slot, capacity in self.capacities.items():
             sent.add_holder(slot, capacity)
         return sent
@@ -39,24 +44,22 @@ cdef class PoolIndex:
         if self.sent is not None:
             self.sent.add_holder(slot, capacity)
         self.capacities[slot] = capacity
-        self.total_capacity += capacity
+        count_capacity(self, capacity, 1)
         fit(self)
         return 0
 
     cdef int remove_worker(self, int32_t slot) except -1:
-        self.total_capacity -= self.capacities.pop(slot)
+        count_capacity(self, self.capacities.pop(slot), -1)
         self.clear_worker(slot)
         fit(self)
         return 0
 
     cdef int set_capacity(self, int32_t slot, int64_t capacity) except -1:
-        cdef int64_t before = self.capacities[slot], trusted_from
+        count_capacity(self, self.capacities[slot], -1)
+        count_capacity(self, capacity, 1)
         self.capacities[slot] = capacity
-        self.total_capacity += capacity - before
         if self.sent is not None:
-            trusted_from = self.sent.holdings.holders[slot].trusted_from
-            self.sent.add_holder(slot, capacity)
-            self.sent.holdings.holders[slot].trusted_from = trusted_from
+            self.sent.set_capacity(slot, capacity)
             self.sent.trim(slot)
         fit(self)
         return 0
@@ -69,7 +72,7 @@ cdef class PoolIndex:
 
     cdef int apply_events(self, int32_t slot, list events, int64_t unfinished_from) except -1:
         if self.announced is None:
-            self.announced = AnnouncedIndex(self.count_event_copies)
+            self.announced = AnnouncedIndex(self.event_copies)
         self.announced.apply(slot, events)
         if self.sent is None:
             return 0
@@ -88,13 +91,14 @@ cdef class PoolIndex:
     cdef int locate(self, Prompt prompt, object model, object namespace) except -1:
         if self.sent is None:
             return 0
-        self.sent.locate(prompt, model, namespace)
+        self.sent.symbols.encode(prompt)
+        self.sent.locate(space_of(prompt.text is not None, model, namespace))
         if namespace is not None and self.announced is not None and not self.announced.has_namespaces:
             self.sent.trusts_all = True  # the engines are not told of namespaces, or are too old to announce them
         self.has_announced = (
             self.announced is not None
             and prompt.text is None
-            and self.announced.match(namespace, prompt.ids.data, prompt.length, ON_GPU) > 0
+            and self.announced.match_tiers(namespace, prompt.ids.data, prompt.length) > 0
         )
         return 0
 
@@ -115,16 +119,34 @@ cdef class PoolIndex:
                 slot = self.announced.matches.found[i]
                 self.matches.note(slot, self.announced.matches.lengths[slot])
 
-    cdef int32_t insert(self, int32_t slot, int64_t stamp) except -1:
-        return 0 if self.sent is None else self.sent.insert(slot, stamp)
+    cdef int insert(self, int32_t slot, int64_t stamp, double now, Placement* placement) except -1:
+        placement.tip, self.last_stamp = 0, stamp
+        return 0 if self.sent is None else self.sent.insert(slot, stamp, now, placement)
 
-    cdef void trim(self, int32_t slot) noexcept:
+    cdef void trim(self) noexcept:
         if self.sent is not None:
-            self.sent.trim(slot)
+            self.sent.trim_all()
 
-    cdef void withdraw(self, int32_t slot, int64_t stamp, int32_t depth_before) noexcept:
-        if self.sent is not None:
-            self.sent.withdraw(slot, stamp, depth_before)
+    cdef void confirm(self, int32_t slot, Placement* placement) noexcept:
+        if self.sent is not None and placement.is_open:
+            self.sent.confirm(slot, placement)
+        placement.is_open = False
+
+    cdef void withdraw(self, int32_t slot, Placement* placement) noexcept:
+        if self.sent is not None and placement.is_open:
+            self.sent.withdraw(slot, placement)
+        placement.is_open, placement.tip = False, 0
+
+    cdef void release(self, int32_t slot, Placement* placement, double now) noexcept:
+        if self.follows_releases and self.sent is not None:
+            self.sent.touch(slot, placement, now)
+        self.confirm(slot, placement)
+
+    cdef (int64_t, int64_t) held_and_unused(self, int32_t slot, double before, int64_t wanted) noexcept:
+        self.follows_releases = True
+        if self.sent is None:
+            return 0, 0
+        return self.sent.held_tokens(slot), self.sent.unused_tokens(slot, before, wanted)
 
     cdef int64_t size(self) noexcept:
         return 0 if self.sent is None else self.sent.size
@@ -137,10 +159,28 @@ cdef class PoolIndex:
         return 0
 
 
+cdef inline object space_of(bint is_text, object model, object namespace):
+    """A digest, so that replicas can share it, with `is_text` as its lowest bit. 0 is None, the tree's fastest."""
+    if model is None and namespace is None:
+        return 1 if is_text else None
+    cdef uint64_t digest = mix(mix(digest_namespace(model) + 1) ^ digest_namespace(namespace))
+    return (digest << 1 | is_text) or None
+
+
+cdef inline void count_capacity(PoolIndex index, int64_t capacity, int sign) noexcept:
+    index.total_capacity += sign * capacity
+    index.without_capacity += sign * (capacity == 0)
+
+
 cdef void fit(PoolIndex index) noexcept:
     if index.sent is None:
         return
-    cdef double room = DEFAULT_MAX_SIZE + ceil(index.total_capacity * max(1.0, index.chars_per_token))
-    index.sent.max_size = index.max_size if index.max_size >= 0 else <int64_t>min(room, INT64_MAX // 2)
+    cdef double known = ceil(index.total_capacity * max(1.0, index.chars_per_token))
+    if index.max_size >= 0:
+        index.sent.max_size, index.sent.max_overhead = index.max_size, overhead_for(index.max_size)
+    else:
+        index.sent.max_size = <int64_t>min(known + DEFAULT_MAX_SIZE, INT64_MAX // 2)
+        known += DEFAULT_MAX_SIZE if index.without_capacity else 0
+        index.sent.max_overhead = min(overhead_for(known), MOST_OVERHEAD)
     index.sent.fork_memory = FORK_MEMORY * max(1, len(index.capacities))
     index.sent.trim_all()

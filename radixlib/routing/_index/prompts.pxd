@@ -33,6 +33,8 @@ cdef class Symbols:
     cdef Py_ssize_t capacity
 
     cdef int encode(self, Prompt prompt) except -1
+    # Makes `data` room for `count` symbols, for the caller to fill in.
+    cdef uint32_t* blank(self, Py_ssize_t count, bint is_text) except NULL
 
     cdef inline int64_t length_at(self, int32_t depth, bint is_text) noexcept:
         """The tokens or characters that `depth` symbols stand for."""
@@ -47,3 +49,5 @@ cdef class Symbols:
 
 # Of any text, lone surrogates included. The same in every process.
 cpdef uint64_t digest_text(str text) except? 0
+# Of what `check_namespace` returns. The same in every process.
+cdef uint64_t digest_namespace(object namespace) except? 0

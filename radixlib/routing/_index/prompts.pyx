@@ -87,6 +87,11 @@ cdef class Symbols:
                 digest_blocks(tokens + head, 4 * block, self.count - head, symbols + head)
         return 0
 
+    cdef uint32_t* blank(self, Py_ssize_t count, bint is_text) except NULL:
+        make_room(self, count + 1)
+        self.data, self.count, self.is_text = <uint32_t*>self.scratch, count, is_text
+        return <uint32_t*>self.scratch
+
 
 cdef int make_room(Symbols symbols, Py_ssize_t count) except -1:
     cdef uint64_t* scratch
@@ -127,3 +132,17 @@ cpdef uint64_t digest_text(str text) except? 0:
     # Equal strings have the same width, since Python always picks the narrowest.
     digest_blocks(PyUnicode_DATA(text), len(text) * PyUnicode_KIND(text), 1, &digest)
     return mix(digest + PyUnicode_KIND(text))
+
+
+cdef uint64_t digest_namespace(object namespace) except? 0:
+    cdef uint64_t digest = 0
+    if type(namespace) is str:
+        return digest_text(namespace)
+    if type(namespace) is tuple:
+        for part in <tuple>namespace:
+            digest = mix(digest + 1) ^ digest_namespace(part)
+        return mix(digest + 1)
+    if type(namespace) is bytes:
+        digest_blocks(<const char*><bytes>namespace, len(<bytes>namespace), 1, &digest)
+        return mix(digest - 1)
+    return 0 if namespace is None else mix(digest_text(hex(namespace)) + 2)

@@ -3,11 +3,12 @@ from libc.stdint cimport int32_t, int64_t
 
 from radixlib._core.heap cimport Heap
 from radixlib._core.tree cimport NodeId, Position, Tree
-from radixlib.routing._index.holdings cimport Holding, Holdings, Matches
-from radixlib.routing._index.prompts cimport Prompt, Symbols
+from radixlib.routing._index.holdings cimport Holding, Holdings, Matches, Placement, SentWorker
+from radixlib.routing._index.prompts cimport Symbols
 
 
 # What was sent to which holder, a small int. It has no mutex of its own. Lengths are in tokens or characters.
+# A call frees only so many holdings, and later calls go on with the rest, so a bound may be passed for a while.
 @cython.final
 cdef class SentIndex:
     cdef Tree tree
@@ -16,6 +17,9 @@ cdef class SentIndex:
     cdef Heap by_age          # holders, each under a stamp that is no newer than its oldest holding
     cdef int64_t size         # a shared prefix counted once
     cdef int64_t max_size
+    cdef int64_t max_overhead  # in bytes
+    cdef int64_t head_symbols  # those in first blocks, where the later blocks are digests
+    cdef int64_t last_stamp
     cdef int64_t weights[2]   # of a token and of a character, against a holder's capacity
     cdef double fork_memory   # in stamps: how long until a fork counts for 1/e
     cdef object space         # of the prompt last located
@@ -25,20 +29,33 @@ cdef class SentIndex:
 
     # `capacity` is in tokens, and 0 for none.
     cdef int add_holder(self, int32_t holder, int64_t capacity) except -1
+    cdef void set_capacity(self, int32_t holder, int64_t capacity) noexcept
     cdef void clear_holder(self, int32_t holder) noexcept
 
-    # The next four are about the prompt last located, and are good until the index changes.
-    cdef int locate(self, Prompt prompt, object model, object namespace) except -1
+    # Finds the prompt that `symbols` holds. Text and tokens must not share a `space`.
+    cdef int locate(self, object space) except -1
+    # The next three are about the prompt last located, and are good until the index changes.
     cdef int64_t matched(self, int32_t holder) noexcept
     cdef void collect(self, Matches matches) noexcept
-    # Returns the depth that the holder had before. `stamp` must be the highest so far. Call `trim` next.
-    cdef int32_t insert(self, int32_t holder, int64_t stamp) except -1
+    # `stamp` must be the highest so far. The prompt matches at once, but takes none of the holder's capacity until it
+    # is confirmed, so one that is withdrawn has pushed nothing out. Follow it with `trim_all` or `withdraw`.
+    cdef int insert(self, int32_t holder, int64_t stamp, double now, Placement* placement) except -1
 
-    # To the holder's capacity, and then to `max_size`.
+    # A placement gets one of these two, once. A withdrawal leaves what any other placement covers.
+    cdef void confirm(self, int32_t holder, const Placement* placement) noexcept
+    cdef void withdraw(self, int32_t holder, const Placement* placement) noexcept
+    # A confirmed placement was in use until now.
+    cdef void touch(self, int32_t holder, const Placement* placement, double now) noexcept
+    # In tokens: all that the holder has, and what of that was last used before a time, counted up to about `wanted`.
+    cdef int64_t held_tokens(self, int32_t holder) noexcept
+    cdef int64_t unused_tokens(self, int32_t holder, double before, int64_t wanted) noexcept
+
+    # To the holder's capacity, and then as `trim_all`.
     cdef void trim(self, int32_t holder) noexcept
-    cdef void trim_all(self) noexcept
-    # Takes back what an insert added, except where a later one has covered it too.
-    cdef void withdraw(self, int32_t holder, int64_t stamp, int32_t depth_before) noexcept
+    # Frees what is forgotten, and trims to `max_size` and `max_overhead`. Returns whether any of that is left to do.
+    cdef bint trim_all(self) noexcept
+    # The bytes that it takes besides the symbols that `size` pays for.
+    cdef int64_t overhead(self) noexcept
     cdef double recent_forks(self, NodeId node, int64_t stamp) noexcept
     cdef void add_forks(self, NodeId node, double forks, int64_t stamp) noexcept
     cdef int check(self) except -1
@@ -48,4 +65,9 @@ cdef class SentIndex:
         return self.symbols.length_at(min(depth, self.reached.depth), self.symbols.is_text)
 
     cdef inline bint trusts(self, const Holding* holding) noexcept:
-        return holding.stamp >= self.holdings.holders[holding.holder].trusted_from or self.trusts_all
+        cdef SentWorker* state = &self.holdings.holders[holding.holder]
+        return holding.stamp >= state.live_from and (holding.stamp >= state.trusted_from or self.trusts_all)
+
+
+# What an index of this `max_size` may spend on overhead.
+cdef int64_t overhead_for(double size) noexcept

@@ -4,8 +4,8 @@ cimport cython
 from libc.math cimport exp, llround
 from libc.stdint cimport INT64_MAX
 
-from radixlib._core.tree cimport NO_NODE, ROOT, TreeNode
-from radixlib.routing._index.holdings cimport HeldNode, HoldingId, SentWorker
+from radixlib._core.tree cimport NO_NODE, ROOT, Edge, TreeNode
+from radixlib.routing._index.holdings cimport REVIVED, HeldNode, HoldingId
 
 from radixlib.errors import RadixError
 
@@ -13,8 +13,17 @@ from radixlib.errors import RadixError
 cdef int64_t CHARACTER_WEIGHT = 256
 # An insert tries to merge only nodes with at most this many holders, since trying visits them all.
 cdef int32_t FEW_HOLDERS = 8
-# The space of text with no model and no namespace. No other space is a str.
-cdef str PLAIN_TEXT = "text"
+# The most holdings that one call trims: a fraction of a millisecond.
+cdef int TRIMS_PER_CALL = 256
+# The rank in `by_age` of a holder that has forgotten holdings to free.
+cdef int64_t FORGOTTEN = -1
+
+# What the allocator takes for the shortest key, and Python for a namespace.
+cdef int64_t KEY_BYTES = 32
+cdef int64_t SPACE_BYTES = 256
+# Long prompts need a small part of this. Short ones reach it first, since a node may stand for one character.
+cdef double OVERHEAD_PER_UNIT = 2
+cdef double LEAST_OVERHEAD = 16 << 20
 
 
 @cython.final
@@ -24,30 +33,31 @@ cdef class SentIndex:
         self.holdings = Holdings(self.symbols.width)
         self.tree = self.holdings.tree
         self.by_age = Heap()
-        self.max_size = INT64_MAX
+        self.max_size = self.max_overhead = INT64_MAX
         self.weights[0], self.weights[1] = max(1, llround(CHARACTER_WEIGHT * chars_per_token)), CHARACTER_WEIGHT
         self.fork_memory = 1
 
     cdef int add_holder(self, int32_t holder, int64_t capacity) except -1:
         self.holdings.reserve_holders(holder + 1)
         self.by_age.reserve(self.holdings.holder_capacity)
-        cdef bint is_bounded = 0 < capacity < INT64_MAX // self.weights[0]
-        self.holdings.holders[holder].max_weight = capacity * self.weights[0] if is_bounded else INT64_MAX
+        self.set_capacity(holder, capacity)
+        self.holdings.holders[holder].live_from = self.last_stamp + 1
         self.holdings.holders[holder].trusted_from = 0
         return 0
 
-    cdef void clear_holder(self, int32_t holder) noexcept:
-        while self.holdings.holders[holder].oldest:
-            shorten(self, self.holdings.holders[holder].oldest, 0)
+    cdef void set_capacity(self, int32_t holder, int64_t capacity) noexcept:
+        cdef bint is_bounded = 0 < capacity < INT64_MAX // self.weights[0]
+        self.holdings.holders[holder].max_weight = capacity * self.weights[0] if is_bounded else INT64_MAX
 
-    cdef int locate(self, Prompt prompt, object model, object namespace) except -1:
-        self.symbols.encode(prompt)
-        self.trusts_all = self.symbols.is_text
-        if model is None and namespace is None:
-            self.space = PLAIN_TEXT if self.symbols.is_text else None
-        else:
-            self.space = (self.symbols.is_text, model, namespace)
-        self.reached = self.tree.descend(ROOT, self.space, self.symbols.data, self.symbols.count)
+    cdef void clear_holder(self, int32_t holder) noexcept:
+        self.holdings.holders[holder].live_from = self.last_stamp + 1
+        if self.holdings.holders[holder].oldest:
+            self.by_age.put(holder, FORGOTTEN, 0)
+            self.trim_all()
+
+    cdef int locate(self, object space) except -1:
+        self.space, self.trusts_all = space, self.symbols.is_text
+        self.reached = self.tree.descend(ROOT, space, self.symbols.data, self.symbols.count)
         return 0
 
     cdef int64_t matched(self, int32_t holder) noexcept:
@@ -77,7 +87,7 @@ cdef class SentIndex:
                     holding = record.next
             node = self.tree.at(node).parent
 
-    cdef int32_t insert(self, int32_t holder, int64_t stamp) except -1:
+    cdef int insert(self, int32_t holder, int64_t stamp, double now, Placement* placement) except -1:
         cdef NodeId node = self.reached.node, tip = node
         cdef HoldingId holding = 0
         cdef Py_ssize_t missing = 0
@@ -87,43 +97,109 @@ cdef class SentIndex:
                 break
             node = self.tree.at(node).parent
             missing += 1
-        cdef int32_t depth_before = min(self.holdings.records[holding].depth, self.reached.depth) if holding else 0
-        cdef bint splits = self.reached.within < self.tree.at(tip).length
-        self.holdings.reserve(missing + 2 + (self.holdings.at(tip).holder_count if splits else 0))
-        if splits:
-            tip = split(self, tip, self.reached.within)
+        # What the holder had of a node must stay apart from what it gains, which may be withdrawn.
+        if holding and self.holdings.records[holding].depth < min(self.tree.at(node).depth, self.reached.depth):
+            split(self, node, self.holdings.records[holding].depth)
+        if self.reached.depth < self.tree.at(tip).depth:
+            tip = split(self, tip, self.reached.depth)
+        self.holdings.reserve(missing + 2)
         self.stopped_at = ROOT if self.reached.depth < self.symbols.count else tip
         if self.reached.depth < self.symbols.count:
             tip = add_leaf(self, tip, stamp)
-        hold_path(self, tip, holder, stamp)
+        holding = hold_path(self, tip, holder, stamp, now)
+        placement[0] = Placement(stamp, holding, self.holdings.records[holding].lifetimes if holding else 0, True)
+        self.last_stamp = stamp
         if not self.by_age.holds(holder):
             self.by_age.put(holder, stamp, 0)
-        return depth_before
+        return 0
+
+    cdef void confirm(self, int32_t holder, const Placement* placement) noexcept:
+        cdef HoldingId tip = tip_of(self, holder, placement), holding = tip
+        cdef Py_ssize_t confirmed = 0
+        while holding and self.holdings.records[holding].claims:
+            set_claims(self, &self.holdings.records[holding], 0)
+            holding = self.holdings.above(holding)
+            confirmed += 1
+        if not confirmed:
+            return
+        cdef NodeId node = self.holdings.records[tip].node, parent
+        for _ in range(confirmed):
+            parent = self.tree.at(node).parent
+            if parent == ROOT:
+                break
+            if self.holdings.at(parent).holder_count > FEW_HOLDERS or not merge_with_child(self, parent):
+                node = parent
+        self.trim(holder)
+
+    cdef void withdraw(self, int32_t holder, const Placement* placement) noexcept:
+        cdef HoldingId following = tip_of(self, holder, placement), holding
+        cdef Holding* record
+        while following and self.holdings.records[following].claims:
+            holding, following = following, self.holdings.above(following)
+            record = &self.holdings.records[holding]
+            if record.claims == 1:
+                shorten(self, holding, 0)
+            elif record.claims == REVIVED + 1:  # older holdings may hang below it, so it waits its turn to be trimmed
+                set_claims(self, record, 0)
+                record.stamp = 0
+            else:
+                record.claims -= 1
+
+    cdef void touch(self, int32_t holder, const Placement* placement, double now) noexcept:
+        cdef HoldingId holding = tip_of(self, holder, placement)
+        while holding:
+            self.holdings.make_newest(holding)
+            self.holdings.records[holding].used_at = now
+            holding = self.holdings.above(holding)
+
+    cdef int64_t held_tokens(self, int32_t holder) noexcept:
+        return self.holdings.holders[holder].weight // self.weights[0]
+
+    cdef int64_t unused_tokens(self, int32_t holder, double before, int64_t wanted) noexcept:
+        cdef SentWorker* state = &self.holdings.holders[holder]
+        cdef HoldingId holding = state.oldest
+        cdef Holding* record
+        cdef int64_t weight = 0, enough = min(wanted, INT64_MAX // self.weights[0]) * self.weights[0]
+        while holding and weight < enough:
+            record = &self.holdings.records[holding]
+            if record.used_at >= before and record.stamp >= state.live_from:
+                break
+            weight += weight_of(self, record)
+            holding = record.newer
+        return weight // self.weights[0]
 
     cdef void trim(self, int32_t holder) noexcept:
         cdef SentWorker* state = &self.holdings.holders[holder]
         cdef int64_t weight, excess
-        while state.weight > state.max_weight:
+        for _ in range(TRIMS_PER_CALL):
+            excess = state.weight - state.claimed_weight - state.max_weight
+            if excess <= 0:
+                break
             weight = self.weights[self.holdings.at(self.holdings.records[state.oldest].node).is_text]
-            excess = (state.weight - state.max_weight - 1) // weight + 1
-            shorten(self, state.oldest, depth_without(self, state.oldest, excess))
+            shorten(self, state.oldest, depth_without(self, state.oldest, (excess - 1) // weight + 1))
         self.trim_all()
 
-    cdef void trim_all(self) noexcept:
-        while self.size > self.max_size:
-            trim_oldest(self)
+    cdef bint trim_all(self) noexcept:
+        for _ in range(TRIMS_PER_CALL):
+            if not self.by_age.size:
+                return False
+            if self.by_age.entries[0].major == FORGOTTEN:
+                free_forgotten(self)
+            elif self.overhead() > self.max_overhead:
+                trim_oldest(self, INT64_MAX)
+            elif self.size > self.max_size:
+                trim_oldest(self, self.size - self.max_size)
+            else:
+                return False
+        return True
 
-    cdef void withdraw(self, int32_t holder, int64_t stamp, int32_t depth_before) noexcept:
-        cdef Holding* records = self.holdings.records
-        cdef HoldingId holding = self.holdings.holders[holder].newest, deepest = 0
-        while holding and records[holding].stamp >= stamp:
-            deepest, holding = holding, records[holding].older
-        holding = deepest if deepest and records[deepest].stamp == stamp else 0
-        while holding and records[holding].depth > depth_before:
-            deepest, holding = holding, records[holding].newer
-            if holding and records[holding].stamp != stamp:
-                holding = 0
-            shorten(self, deepest, depth_before)
+    cdef int64_t overhead(self) noexcept:
+        return (
+            self.tree.node_count * (self.tree.record_size + 4 * sizeof(Edge) + KEY_BYTES)
+            + self.holdings.count * (sizeof(Holding) + sizeof(HoldingId))
+            + self.head_symbols * 4 * self.symbols.width
+            + len(self.tree.spaces) * SPACE_BYTES
+        )
 
     cdef double recent_forks(self, NodeId node, int64_t stamp) noexcept:
         cdef HeldNode* held = self.holdings.at(node)
@@ -135,19 +211,31 @@ cdef class SentIndex:
 
     cdef int check(self) except -1:
         cdef NodeId node = self.tree.next_below(ROOT, ROOT, True)
-        cdef int64_t size = 0
+        cdef int64_t size = 0, head_symbols = 0
         cdef Py_ssize_t by_node = 0, by_holder = 0
         cdef int32_t holder
         self.tree.check()
         while node != NO_NODE:
             by_node += check_node(self, node)
             size += length_between(self, node, start_of(self, node), self.tree.at(node).depth)
+            head_symbols += head_between(self, node, start_of(self, node), self.tree.at(node).depth)
             node = self.tree.next_below(ROOT, node, True)
         for holder in range(self.holdings.holder_capacity):
             by_holder += check_holder(self, holder)
-        if not by_node == by_holder == self.holdings.count or not size == self.size <= self.max_size:
+        if not by_node == by_holder == self.holdings.count or size != self.size or head_symbols != self.head_symbols:
             raise RadixError(f"the index counts size {self.size}, but has {size}, in {by_node} or {by_holder} holdings")
         return 0
+
+
+cdef int64_t overhead_for(double size) noexcept:
+    return <int64_t>min(max(OVERHEAD_PER_UNIT * size, LEAST_OVERHEAD), INT64_MAX // 2)
+
+
+cdef inline HoldingId tip_of(SentIndex index, int32_t holder, const Placement* placement) noexcept:
+    """0 if it has been trimmed, forgotten, or merged into a later and longer prompt's."""
+    if not placement.tip or placement.stamp < index.holdings.holders[holder].live_from:
+        return 0
+    return placement.tip if index.holdings.records[placement.tip].lifetimes == placement.lifetimes else 0
 
 
 cdef inline int32_t start_of(SentIndex index, NodeId node) noexcept:
@@ -159,28 +247,57 @@ cdef inline int64_t length_between(SentIndex index, NodeId node, int32_t start, 
     return index.symbols.length_at(end, is_text) - index.symbols.length_at(start, is_text)
 
 
+cdef inline int64_t head_between(SentIndex index, NodeId node, int64_t start, int64_t end) noexcept:
+    cdef int64_t block = index.symbols.blocks[index.holdings.at(node).is_text]
+    return min(end, block) - min(start, block) if index.symbols.width > 1 else 0
+
+
+cdef inline void count_growth(SentIndex index, NodeId node, int32_t old_depth, int32_t depth) noexcept:
+    index.size += length_between(index, node, old_depth, depth)
+    index.head_symbols += head_between(index, node, old_depth, depth)
+
+
+cdef inline int64_t weight_between(SentIndex index, NodeId node, int32_t start, int32_t end) noexcept:
+    return length_between(index, node, start, end) * index.weights[index.holdings.at(node).is_text]
+
+
+cdef inline int64_t weight_of(SentIndex index, const Holding* record) noexcept:
+    return weight_between(index, record.node, start_of(index, record.node), record.depth)
+
+
 cdef inline void set_depth(SentIndex index, Holding* record, int32_t depth) noexcept:
-    cdef int64_t gained = length_between(index, record.node, record.depth, depth)
-    index.holdings.holders[record.holder].weight += gained * index.weights[index.holdings.at(record.node).is_text]
+    cdef int64_t gained = weight_between(index, record.node, record.depth, depth)
+    index.holdings.holders[record.holder].weight += gained
+    if record.claims:
+        index.holdings.holders[record.holder].claimed_weight += gained
     record.depth = depth
+
+
+cdef inline void set_claims(SentIndex index, Holding* record, int32_t claims) noexcept:
+    cdef int change = (claims != 0) - (record.claims != 0)
+    index.holdings.holders[record.holder].claimed_weight += change * weight_of(index, record)
+    record.claims = claims
 
 
 # Growing
 
 
-cdef NodeId split(SentIndex index, NodeId node, int32_t head) except -1:
+cdef NodeId split(SentIndex index, NodeId node, int32_t depth) except -1:
     cdef Holdings holdings = index.holdings
-    cdef NodeId parent = index.tree.split(node, head)
-    cdef int32_t depth = index.tree.at(parent).depth
-    cdef HoldingId holding, following = holdings.at(node).first, upper
+    holdings.reserve(holdings.at(node).holder_count)
+    cdef NodeId parent = index.tree.split(node, depth - start_of(index, node))
+    cdef HoldingId holding, following = holdings.at(node).first
+    cdef Holding* lower
+    cdef Holding* upper
     holdings.at(parent)[0] = HeldNode(0, 0, 0, 0, 0, 0, 0, holdings.at(node).is_text)
     while following:
         holding, following = following, holdings.records[following].next
         if holdings.records[holding].depth <= depth:
             holdings.move(holding, parent)
         else:
-            upper = holdings.add(parent, holdings.records[holding].holder, holding)
-            holdings.records[upper].stamp, holdings.records[upper].depth = holdings.records[holding].stamp, depth
+            lower = &holdings.records[holding]
+            upper = &holdings.records[holdings.add(parent, lower.holder, holding)]
+            upper.stamp, upper.used_at, upper.claims, upper.depth = lower.stamp, lower.used_at, lower.claims, depth
     return parent
 
 
@@ -191,28 +308,38 @@ cdef NodeId add_leaf(SentIndex index, NodeId parent, int64_t stamp) except -1:
         parent, index.space, symbols.data + start * symbols.width, symbols.count - start
     )
     index.holdings.at(leaf).is_text = symbols.is_text
-    index.size += length_between(index, leaf, start, symbols.count)
+    count_growth(index, leaf, start, symbols.count)
     if parent != ROOT and not index.tree.is_only_child(leaf):
         index.add_forks(parent, 1, stamp)
     return leaf
 
 
-cdef void hold_path(SentIndex index, NodeId tip, int32_t holder, int64_t stamp) noexcept:
+cdef HoldingId hold_path(SentIndex index, NodeId tip, int32_t holder, int64_t stamp, double now) noexcept:
+    """Returns the holding of `tip`."""
     cdef Holdings holdings = index.holdings
     cdef NodeId node = tip, child = NO_NODE
-    cdef HoldingId holding
+    cdef HoldingId holding, deepest = 0
+    cdef Holding* record
     while node != ROOT:
         holding = holdings.find(node, holder)
         if holding:
             holdings.make_newest(holding)
+            record = &holdings.records[holding]
+            if record.claims and record.stamp >= holdings.holders[holder].live_from:
+                record.claims += 1
+            elif not index.trusts(record):
+                set_claims(index, record, REVIVED + 1)
         else:
             holding = holdings.add(node, holder, holdings.holders[holder].newest)
-            holdings.records[holding].depth = start_of(index, node)
-        holdings.records[holding].stamp = stamp
-        set_depth(index, &holdings.records[holding], index.tree.at(node).depth)
+            record = &holdings.records[holding]
+            record.depth, record.claims = start_of(index, node), 1
+            set_depth(index, record, index.tree.at(node).depth)
+        record.stamp, record.used_at = stamp, now
+        deepest = deepest or holding
         if child == NO_NODE or holdings.at(node).holder_count > FEW_HOLDERS or not merge_with_child(index, node):
             child = node
         node = index.tree.at(child).parent
+    return deepest
 
 
 # Shrinking
@@ -226,10 +353,11 @@ cdef bint merge_with_child(SentIndex index, NodeId node) noexcept:
         return False
     if holdings.at(node).holder_count != holdings.at(child).holder_count:
         return False
-    cdef HoldingId holding = holdings.at(child).first, above
+    cdef HoldingId holding = holdings.at(child).first
+    cdef Holding* above
     while holding:
-        above = holdings.find(node, holdings.records[holding].holder)
-        if holdings.records[above].stamp != holdings.records[holding].stamp:
+        above = &holdings.records[holdings.find(node, holdings.records[holding].holder)]
+        if above.stamp != holdings.records[holding].stamp or above.claims != holdings.records[holding].claims:
             return False
         holding = holdings.records[holding].next
     try:
@@ -271,14 +399,24 @@ cdef void shorten(SentIndex index, HoldingId holding, int32_t depth) noexcept:
         return
     kept = deepest_hold(index, node, 0)
     if kept < record.depth:
-        index.size -= length_between(index, node, kept, record.depth)
+        count_growth(index, node, record.depth, kept)
         index.tree.trim(node, record.depth - kept)
         if kept == start:
             merge_with_child(index, parent)
 
 
-cdef void trim_oldest(SentIndex index) noexcept:
-    """One step towards `max_size`."""
+cdef void free_forgotten(SentIndex index) noexcept:
+    """One step. What a holder has forgotten is older than all else that it holds."""
+    cdef int32_t holder = index.by_age.first()
+    cdef SentWorker* state = &index.holdings.holders[holder]
+    if state.oldest and index.holdings.records[state.oldest].stamp < state.live_from:
+        shorten(index, state.oldest, 0)
+    else:
+        index.by_age.put(holder, 0, 0)
+
+
+cdef void trim_oldest(SentIndex index, int64_t excess) noexcept:
+    """One step towards a size that is smaller by `excess`."""
     cdef int32_t holder = index.by_age.first(), shared
     cdef HoldingId holding = index.holdings.holders[holder].oldest
     cdef Holding* record = &index.holdings.records[holding]
@@ -291,7 +429,7 @@ cdef void trim_oldest(SentIndex index) noexcept:
         if shared >= record.depth:
             shorten(index, holding, 0)
         else:
-            shorten(index, holding, max(shared, depth_without(index, holding, index.size - index.max_size)))
+            shorten(index, holding, max(shared, depth_without(index, holding, excess)))
 
 
 # Checking
@@ -310,12 +448,11 @@ cdef Py_ssize_t check_node(SentIndex index, NodeId node) except -1:
         if not start_of(index, node) < record.depth <= index.tree.at(node).depth:
             raise RadixError(f"a holding of node {node} ends outside it")
         above = holdings.find(parent, record.holder)
-        if parent != ROOT and (
-            not above
-            or holdings.records[above].depth != start_of(index, node)
-            or holdings.records[above].stamp < record.stamp
-        ):
-            raise RadixError(f"a holder of node {node} does not hold its parent, or used the parent earlier")
+        if parent != ROOT and (not above or holdings.records[above].depth != start_of(index, node)):
+            raise RadixError(f"a holder of node {node} does not hold its parent")
+        if parent != ROOT and 0 < holdings.records[above].claims < <int32_t>REVIVED:
+            if not 0 < record.claims <= holdings.records[above].claims:
+                raise RadixError(f"a withdrawal could take the parent of node {node} from under it")
         holding = record.next
         count += 1
     if count != holdings.at(node).holder_count or deepest_hold(index, node, 0) != index.tree.at(node).depth:
@@ -327,18 +464,16 @@ cdef Py_ssize_t check_holder(SentIndex index, int32_t holder) except -1:
     cdef SentWorker* state = &index.holdings.holders[holder]
     cdef HoldingId holding = state.oldest
     cdef Holding* record
-    cdef int64_t weight = 0, stamp = 0
-    cdef Py_ssize_t count = 0
+    cdef int64_t weight = 0, claimed_weight = 0
+    cdef set seen = set()
     while holding:
         record = &index.holdings.records[holding]
-        if record.stamp < stamp or record.holder != holder:
+        if record.holder != holder or index.holdings.above(holding) in seen:
             raise RadixError(f"the holdings of holder {holder} are out of order")
-        weight += (
-            length_between(index, record.node, start_of(index, record.node), record.depth)
-            * index.weights[index.holdings.at(record.node).is_text]
-        )
-        stamp, holding = record.stamp, record.newer
-        count += 1
-    if not weight == state.weight <= state.max_weight:
-        raise RadixError(f"holder {holder} counts weight {state.weight}, but has {weight} of {state.max_weight}")
-    return count
+        seen.add(holding)
+        weight += weight_of(index, record)
+        claimed_weight += weight_of(index, record) if record.claims else 0
+        holding = record.newer
+    if weight != state.weight or claimed_weight != state.claimed_weight:
+        raise RadixError(f"holder {holder} counts weight {state.weight}, but has {weight}, {claimed_weight} claimed")
+    return len(seen)

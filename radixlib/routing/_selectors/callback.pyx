@@ -29,6 +29,7 @@ cdef class Callback(Selector):
         self.policy, self.make_request, self.runs_python = policy, make_request, True
         self.built_in, self.has_built_in = Selector() if built_in is None else built_in, built_in is not None
         self.estimates, self.prefill_rate = self.built_in.estimates, self.built_in.prefill_rate
+        self.sticky_keys = self.built_in.sticky_keys
         self.block_size, self.max_size = block_size, -1
         if self.built_in.block_size:
             self.max_size = self.built_in.max_size

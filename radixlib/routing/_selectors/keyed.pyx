@@ -1,15 +1,13 @@
 """Selectors that keep a key, or a prompt's beginning, on one worker."""
 
-from collections import OrderedDict
-
-import numpy
-from sortedcontainers import SortedList
-
 cimport cython
-from libc.stdint cimport int32_t, int64_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
+from libc.string cimport memmove
 
 from radixlib._core.kernels cimport mix
+from radixlib._core.memory cimport deallocate, reallocate
 from radixlib.routing._fleet.pool cimport Pool, Request, Selector
+from radixlib.routing._fleet.sticky_keys cimport Assignment, StickyKeys
 from radixlib.routing._fleet.worker cimport Charge, Worker
 from radixlib.routing._index.prompts cimport digest_text
 
@@ -18,44 +16,59 @@ cdef uint64_t POINTS_PER_WORKER = 150
 cdef uint64_t SLOT_MASK = (1 << 17) - 1  # a worker joins before the one that it replaces leaves, so slots pass 2**16
 
 
+cdef enum:
+    ARCS = 1024
+    ARC_SHIFT = 54
+
+
+# The points of one stretch of the ring, in order. A join or a leave moves only the points of the arcs that it touches.
+cdef struct Arc:
+    uint64_t* points
+    uint32_t count
+    uint32_t capacity
+
+
 cdef class Ring(Selector):
     """A hash ring that depends on the workers' URLs alone. A point's low bits are its worker's slot."""
 
-    cdef object points
-    cdef const uint64_t[::1] flat  # the same points, for a search without Python calls
-    cdef bint is_flat
-    cdef Worker preferred          # for the current request; None if it has no key
+    cdef Arc arcs[ARCS]
+    cdef Worker preferred  # for the current request; None if it has no key
 
-    def __cinit__(self):
-        self.points = SortedList()
+    def __dealloc__(self):
+        for arc in range(ARCS):
+            deallocate(self.arcs[arc].points)
 
     cdef int add(self, Pool pool, Worker worker) except -1:
-        self.is_flat = False
-        self.points.update(points_of(worker))
+        cdef uint64_t digest = digest_text(worker.url), point, i
+        try:
+            for i in range(POINTS_PER_WORKER):
+                point = point_of(digest, i, worker.slot)
+                add_point(&self.arcs[point >> ARC_SHIFT], point)
+        except MemoryError:
+            self.remove(pool, worker)
+            raise
         return 0
 
     cdef int remove(self, Pool pool, Worker worker) except -1:
-        self.is_flat, self.preferred = False, None
-        for point in points_of(worker):
-            self.points.discard(point)
+        cdef uint64_t digest = digest_text(worker.url), point, i
+        self.preferred = None
+        for i in range(POINTS_PER_WORKER):
+            point = point_of(digest, i, worker.slot)
+            discard_point(&self.arcs[point >> ARC_SHIFT], point)
         return 0
 
     cdef Worker owner(self, Pool pool, uint64_t digest):
         """The first candidate clockwise."""
-        if not self.is_flat:
-            self.flat = numpy.fromiter(self.points, numpy.uint64)
-            self.is_flat = True
-        cdef Py_ssize_t count = self.flat.shape[0], low = 0, high = count, middle
-        while low < high:
-            middle = (low + high) // 2
-            if self.flat[middle] | SLOT_MASK < digest:
-                low = middle + 1
-            else:
-                high = middle
-        for middle in range(low, low + count):
-            worker = pool.slots[<int32_t>(self.flat[middle % count] & SLOT_MASK)]
-            if worker is not None and (<Worker>worker).is_candidate:
-                return <Worker>worker
+        cdef size_t first = digest >> ARC_SHIFT, number, i
+        cdef uint32_t start = points_below(&self.arcs[first], digest & ~SLOT_MASK)
+        cdef Arc* arc
+        for number in range(first, first + ARCS + 1):
+            arc = &self.arcs[number % ARCS]
+            for i in range(start, arc.count):
+                worker = pool.slots[<int32_t>(arc.points[i] & SLOT_MASK)]
+                if worker is not None and (<Worker>worker).is_candidate:
+                    return <Worker>worker
+            start = 0
         return None
 
     cdef double score(self, Pool pool, Request request, Worker worker) noexcept:
@@ -66,9 +79,37 @@ cdef class Ring(Selector):
         return self.preferred if self.preferred is not None else Selector.choose(self, pool, request)
 
 
-cdef list points_of(Worker worker):
-    cdef uint64_t digest = digest_text(worker.url), i
-    return [mix(digest + i * 0x9E3779B97F4A7C15ULL) & ~SLOT_MASK | worker.slot for i in range(POINTS_PER_WORKER)]
+cdef inline uint64_t point_of(uint64_t url_digest, uint64_t number, int32_t slot) noexcept:
+    return mix(url_digest + number * 0x9E3779B97F4A7C15ULL) & ~SLOT_MASK | slot
+
+
+cdef uint32_t points_below(const Arc* arc, uint64_t point) noexcept:
+    cdef uint32_t low = 0, high = arc.count, middle
+    while low < high:
+        middle = (low + high) // 2
+        if arc.points[middle] < point:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+cdef int add_point(Arc* arc, uint64_t point) except -1:
+    if arc.count == arc.capacity:
+        arc.points = <uint64_t*>reallocate(arc.points, (2 * arc.capacity + 3) * sizeof(uint64_t))
+        arc.capacity = 2 * arc.capacity + 3
+    cdef uint32_t place = points_below(arc, point)
+    memmove(arc.points + place + 1, arc.points + place, (arc.count - place) * sizeof(uint64_t))
+    arc.points[place] = point
+    arc.count += 1
+    return 0
+
+
+cdef void discard_point(Arc* arc, uint64_t point) noexcept:
+    cdef uint32_t place = points_below(arc, point)
+    if place < arc.count and arc.points[place] == point:
+        arc.count -= 1
+        memmove(arc.points + place, arc.points + place + 1, (arc.count - place) * sizeof(uint64_t))
 
 
 @cython.final
@@ -103,42 +144,30 @@ cdef class PrefixHash(Ring):
 
 
 @cython.final
-@cython.internal
-cdef class Assignment:
-    cdef Worker home
-    cdef Worker standby  # takes the key while `home` cannot
-    cdef double used_at
-
-
-@cython.final
 cdef class Manual(Selector):
     """Requests without a key go to `fallback`, which is told of everything."""
 
     cdef Selector fallback
     cdef str mode
-    cdef double max_idle
-    cdef int64_t max_keys
-    cdef object assignments  # by the key's digest, the least recently used first
-    cdef dict key_counts     # by worker
 
     # For the current request.
-    cdef object key
+    cdef bint has_key
+    cdef uint64_t key
     cdef Worker preferred
 
     def __cinit__(self, Selector fallback not None, str mode not None, double max_idle, int64_t max_keys):
-        self.fallback, self.mode, self.max_idle, self.max_keys = fallback, mode, max_idle, max_keys
+        self.fallback, self.mode, self.sticky_keys = fallback, mode, StickyKeys(max_idle, max_keys)
         self.block_size, self.max_size, self.runs_python = fallback.block_size, fallback.max_size, fallback.runs_python
         self.estimates, self.prefill_rate = fallback.estimates, fallback.prefill_rate
-        self.assignments, self.key_counts = OrderedDict(), {}
 
     cdef int add(self, Pool pool, Worker worker) except -1:
         self.fallback.add(pool, worker)
-        self.key_counts[worker] = 0
+        self.sticky_keys.counts[worker] = 0
         return 0
 
     cdef int remove(self, Pool pool, Worker worker) except -1:
         self.fallback.remove(pool, worker)
-        self.key_counts.pop(worker, None)
+        self.sticky_keys.counts.pop(worker, None)
         return 0
 
     cdef void changed(self, Pool pool, Worker worker) noexcept:
@@ -148,35 +177,36 @@ cdef class Manual(Selector):
         self.fallback.prefilled(pool, worker, charge, cached)
 
     cdef int look_up(self, Pool pool, Request request) except -1:
-        cdef Assignment assignment
-        self.key = self.preferred = None
-        if not request.routing_key:
+        self.has_key, self.preferred = bool(request.routing_key), None
+        if not self.has_key:
             return 0
-        self.forget(pool.guard.now - self.max_idle, self.max_keys)
         self.key = digest_text(request.routing_key)
-        assignment = self.assignments.get(self.key)
+        cdef Assignment assignment = self.sticky_keys.find(self.key, pool.guard.now)
         if assignment is not None and assignment.home.is_candidate:
             self.preferred = assignment.home
         elif assignment is not None and assignment.standby is not None and assignment.standby.is_candidate:
             self.preferred = assignment.standby
         return 0
 
+    cdef inline bint delegates(self) noexcept:
+        return not self.has_key or (self.preferred is None and self.mode == "delegate")
+
     cdef int prepare(self, Pool pool, Request request) except -1:
         self.look_up(pool, request)
         return self.fallback.prepare(pool, request)
 
     cdef double score(self, Pool pool, Request request, Worker worker) noexcept:
-        if self.key is None:
+        if self.delegates():
             return self.fallback.score(pool, request, worker)
         if worker is self.preferred:
             return 0
         if self.mode == "min_group":
-            return 1 + self.key_counts.get(worker, 0)
+            return 1 + self.sticky_keys.counts.get(worker, 0)
         return 1 + (worker.open_routes if self.mode == "min_load" else 0)
 
     cdef Worker choose(self, Pool pool, Request request):
         self.look_up(pool, request)
-        if self.key is None:
+        if self.delegates():
             return self.fallback.choose(pool, request)
         if self.preferred is None and self.mode != "random":
             return Selector.choose(self, pool, request)
@@ -187,40 +217,15 @@ cdef class Manual(Selector):
         return <Worker>pool.candidates()[pool.guard.random_below(pool.candidate_count)]
 
     cdef int routed(self, Pool pool, Request request, Worker worker) except -1:
-        cdef Assignment assignment
         self.fallback.routed(pool, request, worker)
-        if self.key is None:
+        self.sticky_keys.latest = None
+        if not self.has_key:
             return 0
-        assignment = self.assignments.get(self.key)
-        if assignment is None:
-            assignment = self.assignments[self.key] = Assignment()
-        self.assignments.move_to_end(self.key)
-        assignment.used_at = pool.guard.now
-        if self.preferred is None:
-            self.count_keys(assignment, -1)
-            if assignment.standby is not None and assignment.standby.pool is not None:
-                assignment.home, assignment.standby = assignment.standby, worker
-            elif assignment.home is not None and assignment.home.pool is not None:
-                assignment.standby = worker
-            else:
-                assignment.home, assignment.standby = worker, None
-            self.count_keys(assignment, 1)
-            self.forget(pool.guard.now - self.max_idle, self.max_keys)
-        return 0
-
-    cdef int count_keys(self, Assignment assignment, int change) except -1:
-        for worker in (assignment.home, assignment.standby):
-            if worker in self.key_counts:
-                self.key_counts[worker] += change
-        return 0
-
-    cdef int forget(self, double used_before, int64_t keep) except -1:
-        cdef Assignment oldest
-        while self.assignments:
-            key = next(iter(self.assignments))
-            oldest = self.assignments[key]
-            if oldest.used_at >= used_before and len(self.assignments) <= keep:
-                break
-            del self.assignments[key]
-            self.count_keys(oldest, -1)
-        return 0
+        cdef Assignment assignment = self.sticky_keys.use(self.key, pool.guard.now)
+        self.sticky_keys.latest = assignment
+        if self.preferred is not None:
+            return 0
+        for earlier in (assignment.standby, assignment.home):
+            if earlier is not None and (<Worker>earlier).pool is not None:
+                return self.sticky_keys.assign(assignment, earlier, worker, assignment.moves + 1)
+        return self.sticky_keys.assign(assignment, worker, None, assignment.moves + 1)

@@ -13,7 +13,7 @@ from radixlib.routing._fleet.worker import Worker
 from radixlib.routing._selectors import keyed
 from radixlib.routing.policy import RoutingPolicy, RoutingPolicySpec, build_policy, register_routing_policy
 
-MODES = ("random", "min_load", "min_group")
+MODES = ("random", "min_load", "min_group", "delegate")
 
 
 @register_routing_policy("manual")
@@ -21,9 +21,9 @@ MODES = ("random", "min_load", "min_group")
 class Manual(RoutingPolicy):
     """A `routing_key` stays on its worker, whoever joins. While that worker is ineligible it stays on a second one.
 
-    A new key goes to a random worker, to the one with the fewest open routes (`min_load`), or to the one with the
-    fewest keys (`min_group`). A key is forgotten after `max_idle_secs` unused, or as the oldest beyond `max_keys`.
-    Requests without a key follow the `fallback` policy.
+    A new key goes to a random worker, to the one with the fewest open routes (`min_load`), to the one with the fewest
+    keys (`min_group`), or to the choice of the `fallback` policy (`delegate`), as requests without a key always do.
+    A key is forgotten after `max_idle_secs` unused, or as the oldest beyond `max_keys`.
     """
 
     assignment_mode: str = "random"
