@@ -1,5 +1,5 @@
 .PHONY: bench-decisions
 
-# ARGS chooses a part, such as ARGS="--traces synthetic --workers 8".
+# ARGS chooses a part, such as ARGS="--settings 'rag-*' --runs 1".
 bench-decisions: build
 	$(BIN)/python -m benchmarks.decisions $(ARGS)

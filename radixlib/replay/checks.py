@@ -23,3 +23,9 @@ def check_real(name: str, value: object, low: float, high: float = math.inf) -> 
         bounds = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
         raise ValueError(f"{name} must be {bounds}, not {value}")
     return float(value)
+
+
+def check_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return value

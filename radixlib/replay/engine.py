@@ -1,61 +1,28 @@
-"""One simulated inference engine: a real `CacheManager`, a prefill queue and a decode batch."""
+"""One simulated inference engine: continuous batching with chunked prefill, first come first served."""
 
 import heapq
-import itertools
 import math
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
-from radixlib import CacheManager, CapacityError, EvictionSpec, Lease, Route
 from radixlib.replay.hardware import Hardware
+from radixlib.replay.job import Job, KVEvent
 from radixlib.replay.measures import Log
+from radixlib.replay.memory import Memory
+from radixlib.replay.timeline import Timeline
 
 
-class Timeline:
-    """The simulated clock, and what is due. Events of one moment run in the order in which they were scheduled."""
-
-    def __init__(self) -> None:
-        self.now = 0.0
-        self._due: list[tuple[float, int, Callable[[Any], None], Any]] = []
-        self._order = itertools.count()
-
-    def clock(self) -> float:
-        return self.now
-
-    def after(self, delay: float, action: Callable[[Any], None], argument: Any) -> None:
-        heapq.heappush(self._due, (self.now + delay, next(self._order), action, argument))
-
-    def run_until(self, time: float) -> None:
-        due = self._due
-        while due and due[0][0] <= time:
-            self.now, _, action, argument = heapq.heappop(due)
-            action(argument)
-        self.now = time
-
-
-@dataclass(slots=True, eq=False)
-class Job:
-    """A request on its way through the fleet."""
-
-    index: int
-    key: NDArray[np.int32]
-    input_length: int
-    output_length: int
-    route: Route
-    prefiller: "Engine"
-    decoder: "Engine"
+class Listener(Protocol):
+    def prefilled(self, job: Job) -> None: ...
+    def finished(self, job: Job) -> None: ...
 
 
 class Engine:
-    """Prefills one request at a time, in order, while all that are past their prefill decode as one batch.
+    """Each step gives every running answer one token, and computes up to `prefill_chunk` tokens of waiting prompts.
 
-    Work is a fluid between events, so an answer costs one event and not one per token. The cache holds one symbol
-    for each of the trace's blocks.
+    Steps are simulated in *runs*. Until an answer ends, a prompt ends or a request comes, every step has the same
+    requests in it and is longer than the last by the same amount, so a run of any length costs one event.
     """
 
     def __init__(
@@ -63,135 +30,197 @@ class Engine:
         timeline: Timeline,
         log: Log,
         hardware: Hardware,
+        memory: Memory,
         *,
         number: int,
-        blocks: int,
-        block_size: int,
-        eviction: EvictionSpec,
+        listener: Listener,
+        publish: Callable[[list[KVEvent]], None] | None,
     ) -> None:
         self._timeline = timeline
         self._log = log
         self._hardware = hardware
+        self._memory = memory
         self._number = number
-        self._blocks = blocks
-        self._block_size = block_size
-        self._manager = CacheManager(capacity=blocks, page_size=1, eviction=eviction)
+        self._listener = listener
+        self._publish = publish
+        self._decodes = hardware.decode_rate != math.inf
 
-        self._leases: dict[Job, Lease] = {}
-        self._queue: deque[Job] = deque()
-        self._prefilling: Job | None = None
-        self._tokens_left = 0.0
+        self._waiting: deque[Job] = deque()
+        self._admitted: deque[Job] = deque()  # have their memory, and prompt tokens left to compute
+        self._last_chunks: list[Job] = []  # their prefill ends with this run
         self._incoming: deque[Job] = deque()  # prefilled elsewhere, and waiting for memory here
-        self._batch: list[tuple[float, int, Job]] = []  # a heap, by the step at which each answer ends
-        self._steps = 0.0
+        self._joining: list[Job] = []  # decode from the next step on
+        self._batch: list[tuple[int, int, Job]] = []  # a heap, by the step at which each answer ends
+        self._context = 0  # tokens that the batch reads in its next step
+        self._steps_done = 0
+        self._is_full = False  # the first waiting request found no room, and nothing was released since
+        self._host_free_at = 0.0
 
-        self._tokens_per_second = self._steps_per_second = 0.0
-        self._updated = 0.0
-        self._plan = 0  # numbers the wake-up that is due, so that one overtaken by events is ignored
-        self._wakes_for_prefill = False
+        self._run = 0  # numbers the runs, so that the planned end of one that was cut short is ignored
+        self._is_awake = False
+        self._run_steps = 0
+        self._run_start = self._first_step = self._step_growth = 0.0
 
     def can_hold(self, job: Job) -> bool:
-        return len(job.key) + self._answer_blocks(job) <= self._blocks
+        return self._memory.can_hold(job, self._answer_length(job))
 
     def submit(self, job: Job) -> None:
-        self._queue.append(job)
-        if len(self._queue) == 1 and self._prefilling is None:
-            self._catch_up()
-            self._carry_on()
+        self._waiting.append(job)
+        if len(self._waiting) == 1:
+            self._interrupt()
 
-    def shut_down(self) -> None:
-        """Releases what a simulation that was cut short still holds."""
-        while self._leases:
-            self._leases.popitem()[1].release()
+    def _answer_length(self, job: Job) -> int:
+        """Of the answer's tokens, those that take memory here."""
+        return job.output_length if job.decoder is self and self._decodes else 0
 
-    def _answer_blocks(self, job: Job) -> int:
-        """Blocks beyond the prompt's own that the job needs here."""
-        if job.decoder is not self or self._hardware.decode_rate == math.inf:
-            return 0
-        return max(-(-(job.input_length + job.output_length) // self._block_size) - len(job.key), 0)
+    # Runs of steps
 
-    def _admit(self, job: Job) -> bool:
-        """Takes all the memory that the job will need here, so that nothing is ever preempted."""
-        answer_blocks = self._answer_blocks(job)
-        try:
-            lease = self._leases[job] = self._manager.acquire(job.key, headroom=answer_blocks)
-        except CapacityError:
-            self._log.waited_for_memory[job.index] = True
-            return False
-        if answer_blocks:
-            lease.reserve(answer_blocks)
-        return True
+    def _start_run(self) -> None:
+        hardware, batch = self._hardware, self._batch
+        for job in self._joining:
+            heapq.heappush(batch, (self._steps_done + job.output_length - 1, job.index, job))
+            self._context += job.input_length + 1
+        self._joining.clear()
 
-    def _catch_up(self) -> None:
-        elapsed = self._timeline.now - self._updated
-        self._updated = self._timeline.now
-        self._tokens_left -= elapsed * self._tokens_per_second
-        self._steps += elapsed * self._steps_per_second
+        fixed = seconds = growth = 0.0
+        steps = 0
+        if batch:
+            fixed = 1 / hardware.decode_rate
+            seconds = fixed * hardware.batch_slowdown * (len(batch) - 1) + self._context / hardware.kv_read_rate
+            growth = len(batch) / hardware.kv_read_rate
+            steps = batch[0][0] - self._steps_done
 
-    def _carry_on(self) -> None:
-        """Starts whatever can start, and plans the next wake-up."""
-        while self._incoming and self._admit(self._incoming[0]):
-            job = self._incoming.popleft()
-            self._timeline.after(job.input_length / self._hardware.transfer_rate, self._end_transfer, job)
-        if self._prefilling is None and self._queue and self._admit(self._queue[0]):
-            job = self._prefilling = self._queue.popleft()
-            hit_tokens = self._log.hit_tokens[job.index] = self._leases[job].cached_len * self._block_size
-            self._tokens_left = max(job.input_length - hit_tokens, 1)
-        self._plan_wake_up()
+        budget = hardware.prefill_chunk
+        while budget and (self._admitted or self._admit_next()):
+            job = self._admitted[0]
+            left = job.input_length - job.computed
+            tokens = min(left, budget)
+            fixed = max(fixed, hardware.step_overhead)
+            seconds += tokens * (1 + (job.computed + tokens / 2) / hardware.attention_length) / hardware.prefill_rate
+            if left > budget == hardware.prefill_chunk:  # whole steps of this prompt alone, short of its last
+                steps = min((left - 1) // tokens, steps or left)
+                growth += tokens * tokens / hardware.attention_length / hardware.prefill_rate
+            else:
+                steps = 1
+            job.computed += tokens * steps
+            budget -= tokens
+            if job.computed == job.input_length:
+                self._memory.share_prompt(job)  # a later prompt in the same step can use it
+                self._last_chunks.append(self._admitted.popleft())
+                if not self._decodes and not hardware.step_overhead:  # no step has a fixed cost to share
+                    break
 
-    def _plan_wake_up(self) -> None:
-        hardware = self._hardware
-        chunk = hardware.prefill_chunk if self._prefilling else 0
-        step_time = chunk / hardware.prefill_rate
-        if self._batch:
-            step_time += (1 + hardware.batch_slowdown * (len(self._batch) - 1)) / hardware.decode_rate
-        self._tokens_per_second = chunk / step_time if chunk else 0.0
-        self._steps_per_second = 1 / step_time if self._batch else 0.0
-        self._plan += 1
-        if step_time:
-            prefill_delay = self._tokens_left / self._tokens_per_second if chunk else math.inf
-            decode_delay = (self._batch[0][0] - self._steps) * step_time if self._batch else math.inf
-            self._wakes_for_prefill = prefill_delay <= decode_delay
-            self._timeline.after(max(min(prefill_delay, decode_delay), 0), self._wake_up, self._plan)
+        if self._publish and (events := self._memory.take_events()):
+            self._publish(events)
+        self._is_awake = steps > 0
+        if steps:
+            self._run_start, self._first_step, self._step_growth = self._timeline.now, fixed + seconds, growth
+            self._end_run_after(steps, self._duration(steps))
 
-    def _wake_up(self, plan: int) -> None:
-        if plan != self._plan:
+    def _duration(self, steps: int) -> float:
+        return steps * (self._first_step + self._step_growth * (steps - 1) / 2)
+
+    def _end_run_after(self, steps: int, delay: float) -> None:
+        self._run += 1
+        self._run_steps = steps
+        self._timeline.after(delay, self._end_run, self._run)
+
+    def _interrupt(self) -> None:
+        """Has the engine look for new work as soon as the step in progress ends, unless a prompt fills its steps."""
+        if not self._is_awake:
+            self._is_awake = True
+            self._end_run_after(0, 0)
+        elif self._run_steps > 1 and not self._admitted:
+            elapsed = self._timeline.now - self._run_start
+            slope = self._first_step - self._step_growth / 2  # `_duration` is a parabola; this solves it for `elapsed`
+            steps = math.ceil(2 * elapsed / (slope + math.sqrt(slope * slope + 2 * self._step_growth * elapsed)) - 1e-9)
+            if steps < self._run_steps:
+                self._end_run_after(steps, max(self._duration(steps) - elapsed, 0))
+
+    def _end_run(self, run: int) -> None:
+        if run != self._run:
             return
-        self._catch_up()
-        if self._wakes_for_prefill and (job := self._prefilling):
-            self._prefilling = None
+        batch = self._batch
+        self._steps_done += self._run_steps
+        self._context += self._run_steps * len(batch)
+        self._run_steps = 0
+        while batch and batch[0][0] == self._steps_done:
+            job = heapq.heappop(batch)[2]
+            self._context -= job.input_length + job.output_length
+            self._finish(job)
+        for job in self._last_chunks:
             self._end_prefill(job)
-        else:
-            self._finish(heapq.heappop(self._batch)[2])
-        self._carry_on()
+        self._last_chunks.clear()
+        self._start_run()
+
+    # A request's way through
+
+    def _admit_next(self) -> bool:
+        """Admits waiting requests until one can be computed now."""
+        while self._waiting and not self._is_full:
+            job = self._waiting[0]
+            cached = self._memory.admit(job, self._answer_length(job))
+            if cached is None:
+                self._is_full = self._log.waited_for_memory[job.index] = True
+                break
+            self._waiting.popleft()
+            self._log.hit_tokens[job.index] = cached
+            job.computed = min(cached, job.input_length - 1)
+            if not job.loaded_blocks:
+                self._admitted.append(job)
+                return True
+            loaded = self._log.host_hit_tokens[job.index] = min(job.loaded_blocks * self._log.block_size, cached)
+            now = self._timeline.now
+            self._host_free_at = max(self._host_free_at, now) + loaded / self._hardware.host_rate
+            self._timeline.after(self._host_free_at - now, self._end_load, job)
+        return False
+
+    def _end_load(self, job: Job) -> None:
+        self._interrupt()
+        self._admitted.append(job)
 
     def _end_prefill(self, job: Job) -> None:
-        self._leases[job].commit(len(job.key) - 1)
-        job.route.first_token(cached_tokens=self._log.hit_tokens[job.index])
         self._log.workers[job.index] = self._number
+        self._listener.prefilled(job)
         if job.decoder is self:
             self._start_decode(job)
         else:
             job.decoder._incoming.append(job)
-            job.decoder._catch_up()
-            job.decoder._carry_on()
+            job.decoder._start_transfers()
+
+    def _start_transfers(self) -> None:
+        while self._incoming:
+            job = self._incoming[0]
+            if self._memory.admit(job, self._answer_length(job)) is None:
+                self._log.waited_for_memory[job.index] = True
+                return
+            self._incoming.popleft()
+            self._timeline.after(job.input_length / self._hardware.transfer_rate, self._end_transfer, job)
 
     def _end_transfer(self, job: Job) -> None:
-        job.prefiller._leases.pop(job).release()
-        job.prefiller._catch_up()
-        job.prefiller._carry_on()
-        self._catch_up()
+        job.prefiller._release(job)
         self._start_decode(job)
-        self._carry_on()
+        if self._joining:
+            self._interrupt()
 
     def _start_decode(self, job: Job) -> None:
         self._log.first_tokens[job.index] = self._timeline.now
-        if job.output_length > 1 and self._hardware.decode_rate != math.inf:
-            heapq.heappush(self._batch, (self._steps + job.output_length - 1, job.index, job))
+        if job.output_length > 1 and self._decodes:
+            self._joining.append(job)
         else:
             self._finish(job)
 
     def _finish(self, job: Job) -> None:
-        self._leases.pop(job).release()
-        job.route.release()
         self._log.ends[job.index] = self._timeline.now
+        if self._hardware.cache_answers and self._decodes and job.prefiller is self:
+            self._memory.share_answer(job)
+        self._release(job)
+        self._listener.finished(job)
+
+    def _release(self, job: Job) -> None:
+        self._memory.release(job)
+        if self._is_full:
+            self._is_full = False
+            self._interrupt()
+        if self._incoming:
+            self._start_transfers()

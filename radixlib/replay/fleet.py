@@ -1,53 +1,80 @@
-"""The router of a simulation and its workers, from arguments and a configuration."""
+"""The workers of a simulation and their router, from arguments and a configuration."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
-from radixlib import ConfigError, Role, Router, RoutingPolicySpec
-from radixlib.replay.checks import check_count
+from radixlib import ConfigError, Role, Router, RoutingPolicySpec, Worker
+from radixlib.replay.checks import check_count, check_real
+from radixlib.replay.hardware import Hardware, as_hardware, scaled
 from radixlib.replay.runs import label_of
 
 Config: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 
 DEFAULT_WORKERS = 8
-DEFAULT_CAPACITY = 1_000_000
 MAX_WORKERS = 4096
 
 
-class Fleet(NamedTuple):
-    router: Router
+class Member(NamedTuple):
+    url: str
+    hardware: Hardware
+    metadata: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fleet:
+    config: Config | None
     model: str | None
-    policy: str  # of the workers that prefill, as results name it
-    prefill: dict[str, int]  # capacities by URL; regular workers are here too
-    decode: dict[str, int]
+    policy: RoutingPolicySpec | None
+    prefill: list[Member]  # regular workers are here too
+    decode: list[Member]
+
+    @property
+    def role(self) -> Role:
+        """Of the workers that prefill."""
+        return "prefill" if self.decode else "regular"
+
+    def new_router(self, seed: int, clock: Callable[[], float], *, remembered: int = 0) -> Router:
+        """A router for these workers, which takes each that prefills to hold at least `remembered` tokens."""
+        router = Router.from_config({} if self.config is None else self.config, seed=seed, clock=clock)
+        for worker in router.workers:
+            router.remove_worker(worker.url)
+        if self.policy is not None:
+            router.policies.set_policy(self.policy, model=self.model)
+            router.policies.set_prefill_policy(self.policy, model=self.model)
+        for url, hardware, metadata in self.prefill:
+            router.add_worker(url, self.role, self.model, max(hardware.capacity, remembered), metadata=metadata)
+        for url, hardware, metadata in self.decode:
+            router.add_worker(url, "decode", self.model, hardware.capacity, metadata=metadata)
+        return router
+
+    def policy_label(self, router: Router) -> str:
+        """The policy of the workers that prefill, as results name it."""
+        name = router.policies.get_policy(self.model, self.role).name
+        return label_of({**self.policy, "name": name}) if isinstance(self.policy, Mapping) else name
 
 
 def build_fleet(
     *,
-    policy: RoutingPolicySpec | None,
-    workers: int | None,
-    decode_workers: int | None,
-    capacity: int | None,
-    config: Config | None,
-    seed: int,
-    clock: Callable[[], float],
+    policy: RoutingPolicySpec | None = None,
+    workers: int | None = None,
+    decode_workers: int | None = None,
+    capacity: int | None = None,
+    config: Config | None = None,
+    hardware: Hardware,
 ) -> Fleet:
-    router = Router.from_config({} if config is None else config, seed=seed, clock=clock)
-    listed = router.workers
+    listed = _listed(config)
     models = {worker.model for worker in listed} or {None}
     if len(models) > 1:
         names = ", ".join(sorted(map(repr, models)))
         raise ConfigError(f"a simulation serves one model, and the configuration has workers for {names}")
-    (model,) = models
-    for worker in listed:
-        router.remove_worker(worker.url)
 
-    prefill = {worker.url: worker.capacity or DEFAULT_CAPACITY for worker in listed if worker.role != "decode"}
-    decode = {worker.url: worker.capacity or DEFAULT_CAPACITY for worker in listed if worker.role == "decode"}
+    prefill = [_member(worker, hardware) for worker in listed if worker.role != "decode"]
+    decode = [_member(worker, hardware) for worker in listed if worker.role == "decode"]
     if workers is not None or not listed:
         count = check_count("workers", DEFAULT_WORKERS if workers is None else workers, 1, MAX_WORKERS)
-        prefill = _pool("worker", count, like=prefill or decode)
+        prefill = _pool("worker", count, like=prefill or decode or [Member("", hardware)])
     if not prefill:
         raise ConfigError("the configuration has decode workers only; list prefill workers too, or give --workers")
     if decode_workers is not None:
@@ -56,25 +83,38 @@ def build_fleet(
         raise ConfigError(
             "the configuration has prefill workers only; list decode workers too, or give --decode-workers"
         )
-
-    role: Role = "prefill" if decode else "regular"
-    if policy is not None:
-        router.policies.set_policy(policy, model=model)
-        router.policies.set_prefill_policy(policy, model=model)
-    name = router.policies.get_policy(model, role).name
-    metadata = {worker.url: worker.metadata for worker in listed}
-
-    def add(pool: dict[str, int], role: Role) -> dict[str, int]:
-        sizes = pool if capacity is None else dict.fromkeys(pool, capacity)
-        for url, tokens in sizes.items():
-            router.add_worker(url, role, model=model, capacity=tokens, metadata=metadata.get(url))
-        return sizes
-
-    label = label_of({**policy, "name": name}) if isinstance(policy, Mapping) else name
-    return Fleet(router, model, label, add(prefill, role), add(decode, "decode"))
+    if capacity is not None:
+        prefill, decode = (_with_capacity(pool, capacity) for pool in (prefill, decode))
+    return Fleet(config=config, model=models.pop(), policy=policy, prefill=prefill, decode=decode)
 
 
-def _pool(prefix: str, count: int, *, like: dict[str, int]) -> dict[str, int]:
-    """`count` workers with the mean capacity of the pool `like`."""
-    capacity = sum(like.values()) // len(like) if like else DEFAULT_CAPACITY
-    return {f"simulated-{prefix}-{number}": capacity for number in range(count)}
+def listed_hardware(config: Config | None, hardware: Hardware) -> list[Hardware]:
+    return [_member(worker, hardware).hardware for worker in _listed(config)]
+
+
+def lists_split_pools(config: Config | None) -> bool:
+    return any(worker.role != "regular" for worker in _listed(config))
+
+
+def _listed(config: Config | None) -> tuple[Worker, ...]:
+    return () if config is None else Router.from_config(config).workers
+
+
+def _member(worker: Worker, hardware: Hardware) -> Member:
+    try:
+        hardware = as_hardware(worker.metadata.get("simulated_hardware", hardware))
+        hardware = scaled(hardware, check_real("simulated_speed", worker.metadata.get("simulated_speed", 1), 1e-3, 1e3))
+    except (TypeError, ValueError, ConfigError) as error:
+        raise ConfigError(f"worker {worker.url!r}: {error}") from error
+    return Member(worker.url, replace(hardware, capacity=worker.capacity or hardware.capacity), worker.metadata)
+
+
+def _pool(prefix: str, count: int, *, like: Sequence[Member]) -> list[Member]:
+    """`count` workers that take the speeds of the pool `like` in turn, and have its mean capacity."""
+    like = _with_capacity(like, sum(member.hardware.capacity for member in like) // len(like))
+    return [Member(f"simulated-{prefix}-{number}", like[number % len(like)].hardware) for number in range(count)]
+
+
+def _with_capacity(pool: Sequence[Member], capacity: int) -> list[Member]:
+    resized = {hardware: replace(hardware, capacity=capacity) for hardware in {member.hardware for member in pool}}
+    return [member._replace(hardware=resized[member.hardware]) for member in pool]

@@ -1,31 +1,117 @@
-"""How fast a simulated worker is."""
+"""How fast a simulated worker is, and how much it holds."""
 
 import math
-from dataclasses import dataclass
+import os
+import tomllib
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Self
 
+import numpy as np
+from numpy.typing import NDArray
+
+from radixlib import ConfigError
 from radixlib.replay.checks import check_count, check_real
 
+_PRESETS = Path(__file__).with_name("presets")
 _SLOWEST = 1e-3
+_LONGEST_FILE = 2**16
 
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
-    """The speeds of every simulated worker. The defaults are round figures, not those of any one GPU or model."""
+    """One worker: a model on its GPUs. The defaults are round figures; `Hardware.load` has those of real ones."""
 
     prefill_rate: float = 10_000
-    """Uncached prompt tokens computed per second."""
+    """Uncached prompt tokens computed per second, at the start of a prompt."""
     decode_rate: float = 60
-    """Tokens per second of a request that decodes alone. `math.inf` leaves decoding out: it takes no time or memory."""
+    """Tokens per second of a short request that decodes alone. `math.inf` leaves decoding out: no time or memory."""
     batch_slowdown: float = 0.02
     """Each further request in a decode batch makes a step longer by this fraction of a lone request's step."""
     prefill_chunk: int = 2048
-    """Prompt tokens computed between two decode steps, on a worker that does both."""
+    """Prompt tokens computed in one step, of one prompt or of several."""
     transfer_rate: float = 100_000
     """Tokens of KV per second that one request moves from its prefill worker to its decode worker."""
+    step_overhead: float = 0
+    """The fixed seconds of a step with prompt tokens. A decode step's own fixed time, if longer, takes its place."""
+    attention_length: float = math.inf
+    """The position in a prompt at which attention makes a token take twice as long as the first."""
+    kv_read_rate: float = math.inf
+    """Tokens of context per second that a decode step reads. It reads all of each request's."""
+    host_rate: float = 100_000
+    """Tokens of KV per second that a worker loads from its host tier."""
+    cache_answers: bool = False
+    """Whether an answer's KV stays in the cache for the next turn, as it does in vLLM and SGLang."""
+    capacity: int = 1_000_000
+    """Tokens of KV cache."""
+    gpus: int | None = None
+    """GPUs in the worker, for reports."""
+    name: str | None = None
+    """What reports call it."""
 
     def __post_init__(self) -> None:
         check_real("prefill_rate", self.prefill_rate, _SLOWEST, 1e12)
-        check_real("decode_rate", self.decode_rate, _SLOWEST, math.inf)
+        for rate in ("decode_rate", "transfer_rate", "kv_read_rate", "host_rate"):
+            check_real(rate, getattr(self, rate), _SLOWEST)
         check_real("batch_slowdown", self.batch_slowdown, 0, 1000)
         check_count("prefill_chunk", self.prefill_chunk, 1)
-        check_real("transfer_rate", self.transfer_rate, _SLOWEST, math.inf)
+        check_real("step_overhead", self.step_overhead, 0, 1000)
+        check_real("attention_length", self.attention_length, 1)
+        check_count("capacity", self.capacity, 1)
+        if self.gpus is not None:
+            check_count("gpus", self.gpus, 1)
+        if not isinstance(self.cache_answers, bool):
+            raise TypeError(f"cache_answers must be true or false, not {self.cache_answers!r}")
+        if not isinstance(self.name, str | None):
+            raise TypeError(f"name must be a str, not {self.name!r}")
+
+    @classmethod
+    def load(cls, source: str | os.PathLike[str]) -> Self:
+        """A preset by its name, such as `"llama-70b-h100x4"`, or a TOML file that sets any of the fields."""
+        is_preset = isinstance(source, str) and source.lower() in preset_names()
+        path = _PRESETS / f"{str(source).lower()}.toml" if is_preset else Path(source)
+        try:
+            with path.open(encoding="utf-8-sig") as file:
+                text = file.read(_LONGEST_FILE + 1)
+            if len(text) > _LONGEST_FILE:
+                raise ValueError(f"a hardware file has at most {_LONGEST_FILE:,} characters")
+            settings = tomllib.loads(text)
+            known = [field.name for field in fields(cls)]
+            for name in settings:
+                if name not in known:
+                    raise ValueError(f"unknown key {name!r}. Known: {', '.join(known)}")
+            return cls(**{"name": path.stem, **settings})
+        except FileNotFoundError:
+            presets = ", ".join(preset_names())
+            raise ConfigError(f"hardware {os.fspath(source)!r} is neither a file nor a preset ({presets})") from None
+        except (OSError, TypeError, ValueError, RecursionError) as error:
+            raise ConfigError(f"{path}: {error}") from error
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in _PRESETS.glob("*.toml"))
+
+
+def as_hardware(hardware: object) -> Hardware:
+    if isinstance(hardware, str | os.PathLike):
+        return Hardware.load(hardware)
+    if not isinstance(hardware, Hardware | None):
+        raise TypeError(f"hardware must be a Hardware, a preset's name or a file's path, not {hardware!r}")
+    return hardware or Hardware()
+
+
+def scaled(hardware: Hardware, speed: float) -> Hardware:
+    """The same worker, with every step `speed` times as fast."""
+    return replace(
+        hardware,
+        prefill_rate=hardware.prefill_rate * speed,
+        decode_rate=hardware.decode_rate * speed,
+        kv_read_rate=hardware.kv_read_rate * speed,
+        step_overhead=hardware.step_overhead / speed,
+    )
+
+
+def prefill_seconds(hardware: Hardware, start: NDArray[np.int64], end: NDArray[np.int64]) -> NDArray[np.float64]:
+    """What computing prompts from position `start` to `end` adds to the steps that it is part of."""
+    work: NDArray[np.float64] = (end - start) * (1 + (start + end) / (2 * hardware.attention_length))
+    return work / hardware.prefill_rate

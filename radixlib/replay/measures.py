@@ -1,11 +1,17 @@
 """What a simulation records of each request, and the figures made from that."""
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from radixlib.replay.hardware import Hardware, prefill_seconds
+from radixlib.replay.target import Target, within
 from radixlib.replay.trace import Trace
+from radixlib.replay.turns import turns_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,59 +49,89 @@ class SimulationResult:
     """Prefill work over what the fleet can compute while requests arrive. Near or above 1, queues keep growing."""
     imbalance: float
     """The prefill work of the worker that did most, over the mean. 1 is even."""
+    tpot_p99: float = 0
+    """The 99th percentile of the requests' own means of that time."""
+    session_mean: float = 0
+    """Seconds from a conversation's first arrival to the end of its last answer."""
+    within_target: float | None = None
+    """The share of requests that meet the target, if one was given. A rejected request misses it."""
+    host_capacity: int = 0
+    """Tokens of KV in the host tier of a worker that prefills."""
+    host_hit_tokens: int = 0
+    """Of `hit_tokens`, those that were loaded from a host tier."""
+    routers: int = 1
 
 
 class Log:
     """Columns with a row for each request. A rejected request keeps the worker -1."""
 
-    def __init__(self, trace: Trace, speedup: float) -> None:
+    def __init__(self, trace: Trace) -> None:
         self._trace = trace
-        self._speedup = speedup
-        self.arrivals = array("d", (trace.times / speedup).tobytes())
+        self.block_size = trace.block_size
         self.workers = array("q", [-1]) * len(trace)
         self.hit_tokens = array("q", [0]) * len(trace)
+        self.host_hit_tokens = array("q", [0]) * len(trace)
         self.waited_for_memory = bytearray(len(trace))
+        self.arrivals = array("d", [0]) * len(trace)
         self.first_tokens = array("d", [0]) * len(trace)
         self.ends = array("d", [0]) * len(trace)
 
-    def summarise(
-        self, *, policy: str, eviction: str, capacities: list[int], decode_workers: int, warmup: int, rate: float
-    ) -> SimulationResult:
-        """`capacities` are those of the workers that prefill, and `rate` is their speed."""
+    def figures(self, prefillers: Sequence[Hardware], warmup: int, target: Target | None) -> dict[str, Any]:
+        """The measured fields of a `SimulationResult`."""
         trace = self._trace
         served = warmup + np.flatnonzero(np.array(self.workers)[warmup:] >= 0)
         if len(served) == 0:
-            raise ValueError(f"no request fits in a worker's capacity of {max(capacities):,} tokens")
+            raise ValueError(
+                f"no request fits in a worker's capacity of {max(h.capacity for h in prefillers):,} tokens"
+            )
         arrivals, first_tokens, ends = (
             np.array(times)[served] for times in (self.arrivals, self.first_tokens, self.ends)
         )
-        hits, outputs = np.array(self.hit_tokens)[served], trace.output_lengths[served]
-        computed = np.maximum(trace.input_lengths[served] - hits, 1)
-        work = np.bincount(np.array(self.workers)[served], computed, len(capacities)) / rate
-        waits = first_tokens - arrivals
+        outputs = trace.output_lengths[served]
+        later_tokens = np.maximum(outputs - 1, 0)
+        waits, decoding = first_tokens - arrivals, ends - first_tokens
+        tpots = decoding / np.maximum(later_tokens, 1)
+        work = self._prefill_work(served, prefillers)
         # A trace that arrives all at once has no span of its own, and is measured over the time taken to serve it.
-        duration = max(float(ends.max() - arrivals[0]), float(work.max()))
-        arriving = float(arrivals[-1] - arrivals[0]) or duration
-        input_tokens = int(trace.input_lengths[warmup:].sum())
-        return SimulationResult(
-            policy=policy,
-            eviction=eviction,
-            workers=len(capacities),
-            decode_workers=decode_workers,
-            capacity=sum(capacities) // len(capacities),
-            speedup=self._speedup,
-            requests=len(trace) - warmup,
-            rejected=len(trace) - warmup - len(served),
-            waited_for_memory=self.waited_for_memory.count(True, warmup),
-            input_tokens=input_tokens,
-            hit_tokens=int(hits.sum()),
-            hit_rate=int(hits.sum()) / max(input_tokens, 1),
-            ttft_mean=float(waits.mean()),
-            ttft_p50=float(np.percentile(waits, 50)),
-            ttft_p99=float(np.percentile(waits, 99)),
-            tpot_mean=float((ends - first_tokens).sum() / max(np.maximum(outputs - 1, 0).sum(), 1)),
-            requests_per_second=len(served) / duration,
-            output_tokens_per_second=int(outputs.sum()) / duration,
-            prefill_load=float(work.mean()) / arriving,
-            imbalance=float(work.max() / work.mean()),
-        )
+        duration = max(float(ends.max() - arrivals.min()), float(work.max()))
+        arriving = float(np.ptp(arrivals)) or duration
+        requests, input_tokens = len(trace) - warmup, int(trace.input_lengths[warmup:].sum())
+        hit_tokens = sum(self.hit_tokens[warmup:])
+        return {
+            "requests": requests,
+            "rejected": requests - len(served),
+            "waited_for_memory": self.waited_for_memory.count(True, warmup),
+            "input_tokens": input_tokens,
+            "hit_tokens": hit_tokens,
+            "host_hit_tokens": sum(self.host_hit_tokens[warmup:]),
+            "hit_rate": hit_tokens / max(input_tokens, 1),
+            "ttft_mean": float(waits.mean()),
+            "ttft_p50": float(np.percentile(waits, 50)),
+            "ttft_p99": float(np.percentile(waits, 99)),
+            "tpot_mean": float(decoding.sum() / max(later_tokens.sum(), 1)),
+            "tpot_p99": float(np.percentile(tpots[later_tokens > 0], 99)) if later_tokens.any() else 0.0,
+            "session_mean": _mean_span(turns_of(trace).conversations[served], arrivals, ends),
+            "within_target": target and int((within(waits, target.ttft) & within(tpots, target.tpot)).sum()) / requests,
+            "requests_per_second": len(served) / duration,
+            "output_tokens_per_second": int(outputs.sum()) / duration,
+            "prefill_load": float(work.mean()) / arriving,
+            "imbalance": float(work.max() / work.mean()),
+        }
+
+    def _prefill_work(self, served: NDArray[np.intp], prefillers: Sequence[Hardware]) -> NDArray[np.float64]:
+        """Each worker's seconds of prefill, if all its steps had been full."""
+        workers, ends = np.array(self.workers)[served], self._trace.input_lengths[served]
+        starts = np.minimum(np.array(self.hit_tokens)[served], ends - 1)
+        work = np.zeros(len(prefillers))
+        for hardware in set(prefillers):
+            seconds = prefill_seconds(hardware, starts, ends)
+            seconds += hardware.step_overhead * (ends - starts) / hardware.prefill_chunk
+            work += np.bincount(workers, seconds, len(prefillers)) * [other == hardware for other in prefillers]
+        return work
+
+
+def _mean_span(groups: NDArray[np.int64], starts: NDArray[np.float64], ends: NDArray[np.float64]) -> float:
+    first, last = np.full(groups.max() + 1, np.inf), np.zeros(groups.max() + 1)
+    np.minimum.at(first, groups, starts)
+    np.maximum.at(last, groups, ends)
+    return float((last - first)[np.isfinite(first)].mean())

@@ -6,20 +6,19 @@ import os
 import shutil
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from radixlib.replay.fleet_report import plan_labels, show_workers, varying_settings
 from radixlib.replay.measures import SimulationResult
-from radixlib.replay.report import printable, varying_settings
+from radixlib.replay.planner import Plan
+from radixlib.replay.report import printable
 from radixlib.replay.runs import is_optimal
 from radixlib.replay.sizing import CurvePoint
-from radixlib.replay.units import decimals_for, format_count
+from radixlib.replay.units import decimals_for
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-    from matplotlib.text import Text
 
 _STYLE: dict[Any, Any] = {
     "axes.axisbelow": True,
@@ -53,33 +52,37 @@ def check_plot_path(path: str | os.PathLike[str]) -> None:
 
 
 def plot(
-    results: Sequence[CurvePoint] | Sequence[SimulationResult], path: str | os.PathLike[str], *, title: str = ""
+    results: Sequence[CurvePoint] | Sequence[SimulationResult] | Sequence[Plan],
+    path: str | os.PathLike[str],
+    *,
+    title: str = "",
 ) -> None:
-    """Draw the results of `curve` or of `simulate` into a PNG or SVG file. Needs the `plot` extra."""
+    """Draw the results of `curve`, `simulate` or `plan` into a PNG or SVG file. Needs the `plot` extra."""
     check_plot_path(path)
     points = [result for result in results if isinstance(result, CurvePoint)]
     simulations = [result for result in results if isinstance(result, SimulationResult)]
+    plans = [result for result in results if isinstance(result, Plan)]
     if not results:
         raise ValueError("results is empty, so there is nothing to plot")
-    if len(results) not in (len(points), len(simulations)):
-        raise TypeError("results must all come from curve(), or all from simulate()")
+    if len(results) not in (len(points), len(simulations), len(plans)):
+        raise TypeError("results must all come from curve(), all from simulate(), or all from plan()")
 
     import matplotlib
     from matplotlib.figure import Figure
 
     picture, kind = io.BytesIO(), Path(path).suffix[1:].lower()
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        # An SVG's text is drawn with its viewer's fonts, so what matplotlib's own lack does not matter.
-        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        if kind == "svg":  # its text is drawn with its viewer's fonts
+            warnings.filterwarnings("ignore", "Glyph .* missing from")
         figure = Figure()
         if points:
             _draw_curves(figure, points)
+        elif plans:
+            _draw_plans(figure, plans)
         else:
             _draw_simulations(figure, simulations)
         if title:
-            heading = figure.suptitle(printable(title))
-            if kind == "png":
-                _find_fonts(heading)
+            figure.suptitle(printable(title))
         figure.savefig(picture, format=kind, metadata={"Date": None})
     _replace(Path(os.path.realpath(path)), picture.getvalue())
 
@@ -96,26 +99,9 @@ def _replace(path: Path, content: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _find_fonts(text: "Text") -> None:
-    """Adds installed fonts for what the default one lacks, such as Chinese, and spells out what none of them has."""
-    from matplotlib.font_manager import findfont, fontManager, get_font
-
-    families = list(text.get_fontfamily())
-    missing = set(map(ord, text.get_text())) - get_font(findfont(text.get_fontproperties())).get_charmap().keys()
-    for font in fontManager.ttflist:
-        if not missing:
-            break
-        # The "Last Resort" font has a placeholder for every character.
-        if font.style == "normal" and font.weight == 400 and "Last Resort" not in font.name:
-            with suppress(OSError, RuntimeError):  # matplotlib's list of fonts may be out of date
-                if found := missing & get_font(font.fname).get_charmap().keys():
-                    families.append(font.name)
-                    missing -= found
-    text.set_fontfamily(families)
-    text.set_text(text.get_text().translate({code: ascii(chr(code))[1:-1] for code in missing}))
-
-
 def _draw_curves(figure: "Figure", points: list[CurvePoint]) -> None:
+    from matplotlib.ticker import EngFormatter, LogLocator
+
     figure.set_size_inches(8, 4.5)
     axes = figure.subplots()
     curves: dict[str, list[tuple[int, float]]] = {}
@@ -130,18 +116,42 @@ def _draw_curves(figure: "Figure", points: list[CurvePoint]) -> None:
         axes.axhline(ceiling, color="0.5", linestyle=":", label=f"unlimited: {ceiling:.1f}%")
     axes.set(xscale="log", xlabel="Capacity of one pooled cache (tokens)", ylabel="Hit rate (% of all prompt tokens)")
     axes.set_ylim(0, max(1, 108 * max(point.hit_rate for point in points)))
-    _label_log_axis(axes)
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.minorticks_off()
     axes.grid()
     figure.legend(loc="outside right center")
 
 
-def _label_log_axis(axes: "Axes") -> None:
-    low, high = axes.get_xlim()
-    steps = (1, 3) if high > 30 * low else (1, 2, 3, 5) if high > 4 * low else range(1, 10)
-    ticks = [tick for power in range(19) for step in steps if low <= (tick := step * 10**power) <= high]
-    ticks = ticks if len(ticks) > 1 else [round(low), round(high)]
-    axes.set_xticks(ticks, map(format_count, ticks))
-    axes.minorticks_off()
+def _draw_plans(figure: "Figure", plans: list[Plan]) -> None:
+    """A line for each plan, through the best fleet that it tried of each size. Its answer is ringed and named."""
+    from matplotlib.ticker import MaxNLocator
+
+    figure.set_size_inches(8, 4.5)
+    axes = figure.subplots()
+    for number, (label, plan) in enumerate(zip(plan_labels(plans), plans, strict=True)):
+        shares: dict[int, float] = {}
+        for result in plan.tried:
+            size = result.workers + result.decode_workers
+            shares[size] = max(shares.get(size, 0), 100 * (result.within_target or 0))
+        answer = "no fleet" if plan.reason else show_workers(plan.best)
+        style: dict[str, Any] = {
+            "color": f"C{number % 10}",
+            "marker": _MARKERS[number % len(_MARKERS)],
+            "markersize": 5,
+        }
+        axes.plot(*zip(*sorted(shares.items()), strict=True), label=f"{printable(label)}: {answer}", **style)
+        if plan.reason is None:
+            axes.plot(plan.size, shares[plan.size], "o", color=style["color"], markersize=12, fillstyle="none")
+    for share in {100 * plan.share for plan in plans}:
+        axes.axhline(share, color="0.5", linestyle=":", label=f"goal: {share:g}%")
+    is_split = any(result.decode_workers for plan in plans for result in plan.tried)
+    axes.set(xlabel="Workers, prefill and decode together" if is_split else "Workers", ylim=(0, 103))
+    axes.set_ylabel("Requests within the target (%)")
+    axes.set_title(f"Target: {plans[0].target}", fontsize="medium")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.grid()
+    axes.legend(loc="best")
 
 
 def _draw_simulations(figure: "Figure", results: list[SimulationResult]) -> None:

@@ -10,7 +10,7 @@ from radixlib.replay.trace import Trace
 
 Progress: TypeAlias = Callable[[int], object]
 
-_PROGRESS_STEP = 500
+PROGRESS_STEP = 500
 
 
 def is_optimal(eviction: object) -> bool:
@@ -40,8 +40,8 @@ def warmup_requests(trace: Trace, warmup: object) -> int:
 
 def in_batches(count: int, progress: Progress | None) -> Iterator[int]:
     """`range(count)`, telling `progress` after each batch how many it held."""
-    for start in range(0, count, _PROGRESS_STEP):
-        batch = range(start, min(start + _PROGRESS_STEP, count))
+    for start in range(0, count, PROGRESS_STEP):
+        batch = range(start, min(start + PROGRESS_STEP, count))
         yield from batch
         if progress:
             progress(len(batch))

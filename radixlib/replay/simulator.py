@@ -1,27 +1,21 @@
 """An event-driven fleet of simulated engines behind the real `Router`."""
 
-import math
+import os
+from functools import partial
 
-import numpy as np
-from numpy.typing import NDArray
-
-from radixlib import ConfigError, EvictionSpec, RoutingPolicySpec
-from radixlib.replay.checks import check_count, check_real
-from radixlib.replay.engine import Engine, Job, Timeline
+from radixlib import ConfigError, EvictionSpec, Route, RoutingPolicySpec
+from radixlib.replay.arrivals import Arrivals
+from radixlib.replay.checks import check_count, check_flag, check_real
+from radixlib.replay.engine import Engine
 from radixlib.replay.fleet import Config, Fleet, build_fleet
-from radixlib.replay.hardware import Hardware
+from radixlib.replay.hardware import Hardware, as_hardware
+from radixlib.replay.job import Job, spell_prompt
 from radixlib.replay.measures import Log, SimulationResult
-from radixlib.replay.runs import (
-    Progress,
-    check_capacity,
-    in_batches,
-    is_optimal,
-    label_of,
-    warmup_requests,
-)
+from radixlib.replay.memory import Memory
+from radixlib.replay.runs import Progress, check_capacity, is_optimal, label_of, warmup_requests
+from radixlib.replay.target import Target
+from radixlib.replay.timeline import Timeline
 from radixlib.replay.trace import Trace, check_trace
-
-_LARGEST_ID = 2**31 - 1
 
 
 def simulate(
@@ -33,90 +27,140 @@ def simulate(
     capacity: int | None = None,
     eviction: EvictionSpec = "lru",
     config: Config | None = None,
-    hardware: Hardware | None = None,
+    hardware: Hardware | str | os.PathLike[str] | None = None,
     speedup: float = 1,
     warmup: int | float = 0,
     seed: int = 0,
     progress: Progress | None = None,
+    closed_loop: bool = False,
+    host_capacity: int = 0,
+    events: bool = False,
+    target: Target | None = None,
 ) -> SimulationResult:
-    """Serve `trace` with `workers` (default 8) workers of `capacity` (default 1,000,000) tokens each.
+    """Serve `trace` with `workers` (default 8) workers of `capacity` (default: the hardware's) tokens each.
 
     With `decode_workers`, the pools are split and `workers` only prefill. `config` is what `Router.from_config`
-    takes; `policy`, `workers`, `decode_workers` and `capacity` each override just their own part of it. Requests
-    arrive `speedup` times as fast as in the trace. `warmup` and `progress` are as for `curve`. The same arguments give
-    the same result.
+    takes; `policy`, `workers`, `decode_workers` and `capacity` each override just their own part of it. `hardware` may
+    be what `Hardware.load` takes. Requests arrive `speedup` times as fast as in the trace; with `closed_loop`, a turn
+    arrives its think time after the answer before it. Each worker that prefills has a host tier of `host_capacity`
+    tokens. With `events`, the router follows the workers' KV events. `target` is for the result's `within_target`.
+    `warmup` and `progress` are as for `curve`. The same arguments give the same result.
     """
     check_trace(trace)
-    hardware = Hardware() if hardware is None else hardware
-    if not isinstance(hardware, Hardware):
-        raise TypeError(f"hardware must be a Hardware, not {hardware!r}")
-    log = Log(trace, check_real("speedup", speedup, 1e-3, 1e9))
+    speedup = check_real("speedup", speedup, 1e-3, 1e9)
     warmup = warmup_requests(trace, warmup)
     if is_optimal(eviction):
         raise ConfigError("`optimal` eviction must know all of a cache's requests beforehand, so only `curve` has it")
-    timeline = Timeline()
+    if not isinstance(target, Target | None):
+        raise TypeError(f"target must be a Target, not {target!r}")
+    if host_capacity := check_count("host_capacity", host_capacity, 0):
+        check_capacity(trace, host_capacity)
     fleet = build_fleet(
         policy=policy,
         workers=workers,
         decode_workers=decode_workers,
         capacity=None if capacity is None else check_capacity(trace, capacity),
         config=config,
+        hardware=as_hardware(hardware),
+    )
+    simulation = _Simulation(
+        trace,
+        fleet,
+        eviction=eviction,
+        host_capacity=host_capacity,
+        events=check_flag("events", events),
+        speedup=speedup,
+        closed_loop=check_flag("closed_loop", closed_loop),
         seed=check_count("seed", seed, 0, 2**63 - 1),
-        clock=timeline.clock,
+        progress=progress,
     )
-    # More room than all requests together could take changes nothing, and could pass the limit on slots.
-    most_blocks = len(trace._ids) + int((trace.output_lengths // trace.block_size + 1).sum())
-    engines = {
-        url: Engine(
-            timeline,
-            log,
-            hardware,
-            number=number,
-            blocks=min(check_capacity(trace, tokens) // trace.block_size, most_blocks),
-            block_size=trace.block_size,
-            eviction=eviction,
-        )
-        for number, (url, tokens) in enumerate((fleet.prefill | fleet.decode).items())
-    }
-
-    try:
-        for index in in_batches(len(trace), progress):
-            timeline.run_until(log.arrivals[index])
-            _dispatch(trace, index, fleet, engines)
-        timeline.run_until(math.inf)
-    finally:
-        for engine in engines.values():
-            engine.shut_down()
-
-    return log.summarise(
-        policy=fleet.policy,
+    log = simulation.run()
+    prefillers = [member.hardware for member in fleet.prefill]
+    return SimulationResult(
+        policy=simulation.policy,
         eviction=label_of(eviction),
-        capacities=list(fleet.prefill.values()),
+        workers=len(prefillers),
         decode_workers=len(fleet.decode),
-        warmup=warmup,
-        rate=hardware.prefill_rate,
+        capacity=sum(worker.capacity for worker in prefillers) // len(prefillers),
+        host_capacity=host_capacity,
+        speedup=speedup,
+        **log.figures(prefillers, warmup, target),
     )
 
 
-def _dispatch(trace: Trace, index: int, fleet: Fleet, engines: dict[str, Engine]) -> None:
-    key, session = trace._key(index), trace._sessions.item(index)
-    prompt = _spell_out(trace, index, key)
-    route = fleet.router.route(prompt, model=fleet.model, routing_key=str(session) if session else None)
-    prefiller, decoder = engines[route.worker.url], engines[route.decode_worker.url]
-    job = Job(index, key, len(prompt), trace.output_lengths.item(index), route, prefiller, decoder)
-    if prefiller.can_hold(job) and (decoder is prefiller or decoder.can_hold(job)):
-        prefiller.submit(job)
-    else:
-        route.release()
+class _Simulation:
+    """Does a proxy's part: takes each request to the router, then to its engine, and tells the router how it went."""
 
+    def __init__(
+        self,
+        trace: Trace,
+        fleet: Fleet,
+        *,
+        eviction: EvictionSpec,
+        host_capacity: int,
+        events: bool,
+        speedup: float,
+        closed_loop: bool,
+        seed: int,
+        progress: Progress | None,
+    ) -> None:
+        self._trace = trace
+        self._model = fleet.model
+        self._log = Log(trace)
+        self._timeline = timeline = Timeline()
+        self._arrivals = Arrivals(
+            trace, timeline, self._arrive, speedup=speedup, closed_loop=closed_loop, progress=progress
+        )
+        self._router = fleet.new_router(seed, timeline.clock, remembered=0 if events else host_capacity)
+        self.policy = fleet.policy_label(self._router)
 
-def _spell_out(trace: Trace, index: int, key: NDArray[np.int32]) -> NDArray[np.int32]:
-    """A request's prompt for the router, whose policies and options count real tokens.
+        # More room than all requests together could take changes nothing, and could pass the limit on slots.
+        most_blocks = len(trace._ids) + int((trace.output_lengths // trace.block_size + 1).sum())
+        self._memories: list[Memory] = []
+        self._engines: dict[str, Engine] = {}
+        for number, (url, hardware, _) in enumerate(fleet.prefill + fleet.decode):
+            prefills = number < len(fleet.prefill)
+            memory = Memory(
+                trace,
+                capacity=hardware.capacity,
+                host_capacity=host_capacity if prefills else 0,
+                most_blocks=most_blocks,
+                eviction=eviction,
+                events=events and prefills,
+            )
+            publish = partial(self._router.apply_events, url) if events and prefills else None
+            self._memories.append(memory)
+            self._engines[url] = Engine(
+                timeline, self._log, hardware, memory, number=number, listener=self, publish=publish
+            )
 
-    Each block's id is repeated for its whole length, which is a plain memory fill. The partial block gets an id that
-    no other request has, so the router sees just the matches that a worker could give.
-    """
-    blocks = np.empty((len(key), trace.block_size), np.int32)
-    blocks[:] = key[:, None]
-    blocks[-1] = _LARGEST_ID - index
-    return blocks.ravel()[: trace.input_lengths.item(index)]
+    def run(self) -> Log:
+        try:
+            self._arrivals.run()
+        finally:
+            for memory in self._memories:
+                memory.release_all()
+        return self._log
+
+    def _arrive(self, index: int) -> None:
+        self._log.arrivals[index] = self._timeline.now
+        session = self._trace._sessions.item(index)
+        prompt = spell_prompt(self._trace, index)
+        self._send(index, self._router.route(prompt, model=self._model, routing_key=str(session) if session else None))
+
+    def _send(self, index: int, route: Route) -> None:
+        trace = self._trace
+        prefiller, decoder = self._engines[route.worker.url], self._engines[route.decode_worker.url]
+        lengths = trace.input_lengths.item(index), trace.output_lengths.item(index)
+        job = Job(index, trace._key(index), *lengths, route, prefiller, decoder)
+        if prefiller.can_hold(job) and (decoder is prefiller or decoder.can_hold(job)):
+            prefiller.submit(job)
+        else:
+            self.finished(job)
+
+    def prefilled(self, job: Job) -> None:
+        job.route.first_token(cached_tokens=self._log.hit_tokens[job.index])
+
+    def finished(self, job: Job) -> None:
+        job.route.release()
+        self._arrivals.answered(job.index)

@@ -1,8 +1,9 @@
 """Values as people write them: sizes, shares, rates, durations and policies with options."""
 
 import json
+import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -11,7 +12,7 @@ _TOKENS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
 _BYTES = {"b": 1} | {
     prefix + unit: base**power for power, prefix in enumerate("kmgtp", 1) for unit, base in (("b", 1000), ("ib", 1024))
 }
-_SECONDS = {"s": 1, "min": 60, "h": 3600}
+_SECONDS: dict[str, int | Decimal] = {"ms": Decimal("0.001"), "s": 1, "min": 60, "h": 3600}
 
 
 def _split(text: str) -> tuple[Decimal, str] | None:
@@ -19,7 +20,7 @@ def _split(text: str) -> tuple[Decimal, str] | None:
     return (Decimal(found[1] + (found[2] or "")), found[3].lower()) if found else None
 
 
-def _scaled(text: str, units: dict[str, int]) -> Decimal | None:
+def _scaled(text: str, units: Mapping[str, int | Decimal]) -> Decimal | None:
     quantity = _split(text)
     return quantity[0] * units[quantity[1]] if quantity and quantity[1] in units else None
 
@@ -70,7 +71,7 @@ def parse_share(text: str) -> float:
 
 
 def parse_seconds(text: str) -> float | None:
-    """Seconds, from `90s`, `5min` or `1h`; None for anything else."""
+    """Seconds, from `100ms`, `90s`, `5min` or `1h`; None for anything else."""
     seconds = _scaled(text, _SECONDS)
     return None if seconds is None else float(seconds)
 
@@ -99,6 +100,11 @@ def _abbreviate(count: float, suffixes: tuple[str, ...]) -> str:
 
 def format_count(count: float) -> str:
     return _abbreviate(count, ("", "k", "M"))
+
+
+def format_share(share: float) -> str:
+    """Rounded down, so that a share just short of a goal never reads as the goal."""
+    return f"{math.floor(1000 * share + 1e-9) / 10:.1f}%"
 
 
 def format_bytes(count: float) -> str:

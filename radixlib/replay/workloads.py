@@ -18,6 +18,7 @@ from radixlib.replay.trace import Trace
 
 BLOCK_SIZE = 64
 MAX_REQUESTS = 100_000
+_DECODE_RATE = 25  # tokens a second, for which a pause leaves time
 
 
 class _Prompt(NamedTuple):
@@ -27,8 +28,14 @@ class _Prompt(NamedTuple):
     length: int = 0
 
 
-# A session's requests: seconds since its previous one, the prompt, and the answer's length.
-_Session = Iterator[tuple[float, _Prompt, int]]
+class _Turn(NamedTuple):
+    pause: float  # seconds since the session's previous request
+    prompt: _Prompt
+    answer: int
+    think_time: float = math.nan  # the part of the pause that follows the previous answer
+
+
+_Session = Iterator[_Turn]
 
 
 class _Author:
@@ -57,16 +64,17 @@ def _chat(author: _Author) -> Iterator[tuple[float, _Session]]:
     system_prompt = author.popular([author.extend(_Prompt(), author.length(800, 0.5)) for _ in range(12)])
 
     def conversation() -> _Session:
-        prompt, pause = system_prompt(), 0.0
+        prompt, pause, think_time = system_prompt(), 0.0, 0.0
         if author.random.random() < 0.4:
             prompt = author.extend(prompt, author.length(8000, 0.6))
         for turn in range(40):
             prompt = author.extend(prompt, author.length(150, 1.0))
             answer = author.length(250, 0.6)
-            yield pause, prompt, answer
+            yield _Turn(pause, prompt, answer, think_time)
             if author.random.random() < (0.15 if turn else 0.35):
                 return
-            prompt, pause = author.extend(prompt, answer), answer / 25 + author.random.lognormvariate(2.8, 0.8)
+            prompt, think_time = author.extend(prompt, answer), author.random.lognormvariate(2.8, 0.8)
+            pause = answer / _DECODE_RATE + think_time
 
     while True:
         yield author.random.expovariate(2.4), conversation()
@@ -78,11 +86,11 @@ def _rag(author: _Author) -> Iterator[tuple[float, _Session]]:
     document = author.popular([author.extend(instructions, author.length(6000, 0.5)) for _ in range(600)])
 
     def question() -> _Session:
-        yield 0, author.extend(document(), author.length(80, 0.6)), author.length(150, 0.6)
+        yield _Turn(0, author.extend(document(), author.length(80, 0.6)), author.length(150, 0.6))
 
     def scan() -> _Session:
         for _ in range(300):
-            yield 0.25, author.extend(instructions, author.length(6000, 0.5)), author.length(60, 0.4)
+            yield _Turn(0.25, author.extend(instructions, author.length(6000, 0.5)), author.length(60, 0.4))
 
     for number in itertools.count(1):
         yield author.random.expovariate(8), scan() if number % 1000 == 500 else question()
@@ -94,15 +102,16 @@ def _agents(author: _Author) -> Iterator[tuple[float, _Session]]:
 
     def task() -> _Session:
         prompt = start = author.extend(harness(), author.length(1500, 0.7))
-        pause = 0.0
+        pause = think_time = 0.0
         for _ in range(author.length(25, 0.7)):
             answer = author.length(150, 0.8)
-            yield pause, prompt, answer
+            yield _Turn(pause, prompt, answer, think_time)
             prompt = author.extend(prompt, answer + author.length(700, 1.1))
             if prompt.length > 100_000:
                 prompt = author.extend(start, author.length(3000, 0.3))
             waits_for_user = author.random.random() < 0.08
-            pause = answer / 25 + author.random.lognormvariate(4.5 if waits_for_user else 0.7, 0.8)
+            think_time = author.random.lognormvariate(4.5 if waits_for_user else 0.7, 0.8)
+            pause = answer / _DECODE_RATE + think_time
 
     while True:
         yield author.random.expovariate(0.17), task()
@@ -125,18 +134,18 @@ def generate_trace(workload: str = "chat", *, requests: int = 6000, seed: int = 
     sessions = WORKLOADS[name](_Author(check_count("seed", seed, 0, 2**63 - 1)))
 
     builder = TraceBuilder()
-    due: list[tuple[float, int, _Prompt, int, _Session]] = []
+    due: list[tuple[float, int, _Turn, _Session]] = []
     numbers = itertools.count(1)
 
     def schedule(number: int, session: _Session, now: float) -> None:
-        for pause, prompt, answer in itertools.islice(session, 1):
-            heapq.heappush(due, (now + pause, number, prompt, answer, session))
+        for turn in itertools.islice(session, 1):
+            heapq.heappush(due, (now + turn.pause, number, turn, session))
 
     latest_start = 0.0
     while len(builder) < requests:
         if due and due[0][0] <= latest_start:
-            time, number, prompt, answer, session = heapq.heappop(due)
-            builder.add(time, prompt.length, answer, prompt.ids, session=number)
+            time, number, (_, prompt, answer, think_time), session = heapq.heappop(due)
+            builder.add(time, prompt.length, answer, prompt.ids, session=number, think_time=think_time)
             schedule(number, session, time)
         else:
             gap, session = next(sessions)

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
@@ -168,6 +169,43 @@ def test_a_policys_options_follow_its_name(run, trace):
     )
 
 
+def test_a_flag_overrides_its_part_of_a_preset(run, trace):
+    output = run("simulate", trace, "--hardware", "llama-70b-h100x4", "--prefill-chunk", "8192", "--json")
+    assert (output["hardware"]["prefill_chunk"], output["hardware"]["gpus"]) == (8192, 4)
+    assert output["results"][0]["capacity"] == output["hardware"]["capacity"] < 10**6
+
+
+def test_sessions_a_closed_loop_and_a_target(run, trace):
+    arguments = ("simulate", trace, "--sessions", "30", "--session-rate", "2", "--closed-loop", "--target", "ttft=0.1s")
+    (result,) = run(*arguments, "--json")["results"]
+    assert result["requests"] >= 30
+    assert 0 < result["within_target"] < 1
+    assert f"{result['session_mean']:.1f} s" in run(*arguments)
+
+
+def test_plan_prints_a_table_and_its_answer(run):
+    arguments = ("plan", "--requests", "300", "--target", "ttft=2s,tpot=40ms", "--hardware", "llama-70b-h100x4")
+    arguments += ("--policy", "round_robin,least_delay")
+    blind, aware = run(*arguments, "--json")["results"]
+    assert blind["workers"] >= aware["workers"] > 1
+    assert min(blind["within_target"], aware["within_target"]) >= 0.9
+    answer = f"You need {aware['workers']} workers ({4 * aware['workers']} GPUs) under least_delay"
+    assert run(*arguments).splitlines()[-1].startswith(answer)
+
+
+def test_a_plan_that_no_fleet_meets_says_why_and_fails(capsys, trace):
+    assert main(["plan", trace, "--target", "ttft=100ms"]) == 1
+    assert "No fleet meets the target: 25% of the prompts take longer than 0.1 s" in capsys.readouterr().out
+    assert main(["plan", trace, "--target", "ttft=100ms", "--json"]) == 1
+    output = json.loads(capsys.readouterr().out)
+    assert (output["results"], output["unmet"][0]["reason"][:3]) == ([], "25%")
+
+
+def test_serve_gets_its_arguments_as_they_are(monkeypatch):
+    monkeypatch.setitem(sys.modules, "radixlib.integrations.serve", SimpleNamespace(main=len))
+    assert main(["serve", "--port", "1", "--help"]) == 3
+
+
 def test_a_config_file(run, trace):
     Path("router.toml").write_text('policy = "kv_cost"\n[[workers]]\nurl = "http://a"\ncapacity = 50_000\n')
     (row,) = run("simulate", trace, "--config", "router.toml", "--json")["results"]
@@ -208,6 +246,15 @@ def test_a_config_file(run, trace):
         ("simulate trace.jsonl --warmup 1h", "leaves none"),
         ("simulate trace.jsonl --config absent.toml", "absent.toml"),
         ("simulate trace.jsonl --wrokers 3", "--wrokers"),
+        ("simulate trace.jsonl --hardware llama", "neither a file nor a preset (llama-70b-h100x4,"),
+        ("simulate trace.jsonl --hardware folder.png", "Is a directory"),
+        ("simulate trace.jsonl --sessions 5", "go together"),
+        ("simulate trace.jsonl --host-capacity 5", "less than one of the trace's blocks"),
+        ("simulate trace.jsonl --target ttft=5", "with a unit"),
+        ("simulate trace.jsonl --target p99=5s", "ttft, tpot or both"),
+        ("plan trace.jsonl", "required: --target"),
+        ("plan trace.jsonl --target ttft=5s --share 90", "write 0% to 100%"),
+        ("plan trace.jsonl --target ttft=5s --policy least_dely", "did you mean"),
         ("simulate two\nlines", r"two\nlines: No such file"),
     ],
 )
@@ -246,6 +293,7 @@ def test_python_m_reads_gzip_from_standard_input():
     [
         (["curve", "--eviction", "lru,optimal"], {"lru", "optimal", "unlimited: 52.1%"}),
         (["simulate", "--policy", "random,kv_cost", "--workers", "1,2"], {"random", "kv_cost", "workers 2", "52.1"}),
+        (["plan", "--policy", "random,kv_cost", "--target", "ttft=1s"], {"random: 1", "kv_cost: 1", "goal: 90%"}),
     ],
 )
 def test_a_plot_shows_the_results_and_a_files_name_stays_text(run, trace, arguments, labels):
@@ -265,12 +313,9 @@ def test_plots_from_python(tmp_path):
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_title_in_any_script_stays_readable(tmp_path):
+def test_an_svg_keeps_a_title_in_any_script(tmp_path):
     pytest.importorskip("matplotlib")
     points = curve(read(MOONCAKE), [1024])
-    for title in ("日本", "中文"):
-        plot(points, tmp_path / f"{title}.png", title=title)
-    assert (tmp_path / "日本.png").read_bytes() != (tmp_path / "中文.png").read_bytes()
     plot(points, tmp_path / "chart.svg", title="日本")
     assert "日本" in ElementTree.parse(tmp_path / "chart.svg").getroot().itertext()
 

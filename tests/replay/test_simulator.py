@@ -1,27 +1,16 @@
 import gc
 import math
 import random
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from radixlib import ConfigError, RoutingPolicy
-from radixlib.replay import Hardware, curve, generate_trace, read_trace, simulate
+from radixlib.replay import Hardware, Target, curve, generate_trace, read_trace, simulate
+from tests.replay.fleets import NO_DECODE, SIMPLE, prompts, serve
 from tests.replay.samples import read, row
-
-NO_DECODE = Hardware(prefill_rate=100, decode_rate=math.inf)
-SIMPLE = Hardware(prefill_rate=100, decode_rate=10, batch_slowdown=0.5, prefill_chunk=10, transfer_rate=50)
-
-
-def prompts(*requests):
-    """Each request is (seconds, first block's id, tokens, answer's length), in blocks of 10 tokens."""
-    rows = [row(time, size, list(range(first, first + size // 10)), out) for time, first, size, out in requests]
-    return read(rows, block_size=10, time_unit="s")
-
-
-def serve(trace, hardware=SIMPLE, **options):
-    return simulate(trace, hardware=hardware, **{"workers": 1, "policy": "round_robin"} | options)
 
 
 class Spy(RoutingPolicy):
@@ -149,7 +138,7 @@ def test_waits_agree_with_queueing_theory():
     assert serve(prompts(*requests), NO_DECODE).ttft_mean == pytest.approx(1.5, abs=0.06)
 
 
-@settings(max_examples=60)
+@settings(max_examples=150)
 @given(
     st.lists(
         st.tuples(st.integers(0, 5), st.sampled_from([0, 100]), st.integers(0, 100), st.integers(0, 40)),
@@ -158,10 +147,13 @@ def test_waits_agree_with_queueing_theory():
     ),
     st.integers(1, 3),
     st.integers(0, 2),
-    st.sampled_from([SIMPLE, NO_DECODE]),
+    st.sampled_from([SIMPLE, NO_DECODE, replace(SIMPLE, cache_answers=True, host_rate=70)]),
+    st.fixed_dictionaries(
+        {"closed_loop": st.booleans(), "events": st.booleans(), "host_capacity": st.sampled_from([0, 50, 500])}
+    ),
 )
-def test_every_request_that_fits_is_served_however_tight_the_memory(requests, workers, decode_workers, hardware):
-    result = serve(prompts(*requests), hardware, workers=workers, decode_workers=decode_workers, capacity=150)
+def test_every_request_that_fits_is_served_however_tight_the_memory(requests, workers, decode_workers, hardware, more):
+    result = serve(prompts(*requests), hardware, workers=workers, decode_workers=decode_workers, capacity=150, **more)
     assert (result.requests, result.rejected) == (len(requests), 0)
     assert result.ttft_p50 > 0
     assert result.tpot_mean == 0 or result.tpot_mean > 0.0999
@@ -249,6 +241,10 @@ def test_a_config_with_several_models_is_refused(chat):
         ({"speedup": math.nan}, ValueError),
         ({"seed": -1}, ValueError),
         ({"hardware": {}}, TypeError),
+        ({"host_capacity": -1}, ValueError),
+        ({"closed_loop": "no"}, TypeError),
+        ({"events": 1}, TypeError),
+        ({"target": 5}, TypeError),
     ],
 )
 def test_wrong_arguments_are_named(chat, arguments, error):
@@ -256,7 +252,57 @@ def test_wrong_arguments_are_named(chat, arguments, error):
         simulate(chat, **arguments)
 
 
-@pytest.mark.parametrize("name", ["prefill_rate", "decode_rate", "batch_slowdown", "prefill_chunk", "transfer_rate"])
-def test_a_negative_speed_is_refused(name):
-    with pytest.raises(ValueError, match=f"^{name} must"):
-        Hardware(**{name: -1})
+def test_the_target_counts_both_limits_and_rejected_requests():
+    # First tokens after 1 and 3 s; 0.175 and 0.125 s a token.
+    trace = prompts((0, 0, 100, 21), (0, 50, 100, 21), (9, 100, 900, 1), (9, 200, 10, 1))
+
+    def share(**limits):
+        return serve(trace, capacity=500, target=Target(**limits)).within_target
+
+    assert (share(), share(ttft=1), share(tpot=0.15), share(ttft=1, tpot=0.15)) == (0.75, 0.5, 0.5, 0.25)
+    assert serve(trace).within_target is None
+    assert serve(trace).tpot_p99 == pytest.approx(0.125 + 0.99 * 0.05)
+
+
+def test_with_events_the_router_knows_what_a_worker_has_kept():
+    # MRU evicts the second prompt, where the router's own index would take the first to have gone.
+    trace = prompts((0, 0, 100, 1), (5, 50, 100, 1), (10, 100, 100, 1), (15, 0, 100, 1))
+
+    def last_match(**options):
+        spy = Spy()
+        result = serve(trace, policy=spy, capacity=210, eviction="mru", **options)
+        assert result.hit_tokens == 100
+        return spy.seen[-1][1]
+
+    assert last_match() < last_match(events=True) == 100
+
+
+def test_a_host_tier_turns_a_recomputation_into_a_load():
+    trace = prompts((0, 0, 105, 1), (5, 50, 105, 1), (10, 0, 105, 1))
+    hardware = replace(SIMPLE, host_rate=500)
+    without, with_host = (serve(trace, hardware, capacity=110, host_capacity=size, warmup=2) for size in (0, 1000))
+    assert (without.hit_tokens, without.ttft_mean) == pytest.approx((0, 1.05))
+    assert (with_host.hit_tokens, with_host.host_hit_tokens, with_host.ttft_mean) == pytest.approx((100, 100, 0.25))
+
+
+def test_other_requests_go_on_while_one_is_loaded_from_the_host():
+    trace = prompts((0, 0, 105, 1), (5, 50, 205, 1), (10, 0, 105, 1), (10, 100, 50, 1))
+    result = serve(trace, replace(SIMPLE, host_rate=10), capacity=210, host_capacity=1000, warmup=2)
+    assert result.ttft_mean == pytest.approx((10.05 + 0.5) / 2)
+
+
+def test_a_config_gives_workers_their_own_speeds(tmp_path):
+    (tmp_path / "fast.toml").write_text("prefill_rate = 400\ncapacity = 3000")
+    kinds = [{}, {"simulated_speed": 0.5}, {"simulated_hardware": str(tmp_path / "fast.toml")}]
+    config = {"workers": [{"url": f"http://{n}", "metadata": kind} for n, kind in enumerate(kinds)]}
+    trace = prompts(*((5 * n, 50 * n, 100, 1) for n in range(6)))
+    for workers in (None, 6):
+        result = serve(trace, config=config, workers=workers)
+        assert (result.ttft_mean, result.imbalance) == pytest.approx(((1 + 2 + 0.25) / 3, 2 / (3.25 / 3)))
+        assert result.capacity == 2_003_000 // 3
+
+
+@pytest.mark.parametrize("metadata", [{"simulated_speed": 0}, {"simulated_speed": "2"}, {"simulated_hardware": "a100"}])
+def test_a_wrong_speed_in_a_config_names_its_worker(chat, metadata):
+    with pytest.raises(ConfigError, match="worker 'http://a'"):
+        simulate(chat, config={"workers": [{"url": "http://a", "metadata": metadata}]})

@@ -1,0 +1,61 @@
+"""`radixlib plan`."""
+
+import argparse
+from dataclasses import asdict
+
+from radixlib.cli.arguments import one
+from radixlib.cli.common import progress_bar, warmup_of
+from radixlib.cli.fleet import (
+    add_fleet_options,
+    add_target_option,
+    check_runs,
+    combinations,
+    fixed_arguments,
+    load_traffic,
+)
+from radixlib.replay import fleet_report, plan, plot, report, units
+
+ABOUT = "find the smallest fleet that meets a latency target"
+
+_NO_FLEET = 1
+
+
+def add_options(command: argparse.ArgumentParser) -> None:
+    add_target_option(command, required=True)
+    command.add_argument(
+        "--share", type=one(units.parse_share), default="90%", help="of the requests that must meet it (default: 90%%)"
+    )
+    command.add_argument("--split", action="store_true", help="separate prefill and decode pools, in the best ratio")
+    add_fleet_options(
+        command,
+        workers="the sizes to choose from (default: any)",
+        decode_workers="the sizes of a decode pool to choose from; --workers only prefill",
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    fixed, runs = fixed_arguments(options), combinations(options)
+    sizes = {
+        name: None if (given := getattr(options, name)) == [None] else given for name in ("workers", "decode_workers")
+    }
+    trace = load_traffic(options)
+    search = {**sizes, "share": options.share, "split": options.split, "warmup": warmup_of(options, trace)}
+    check_runs(trace, runs, fixed | {"workers": 1, "decode_workers": 0})
+    with progress_bar(None) as progress:  # how many simulations a search takes is not known beforehand
+        plans = [plan(trace, **run, **fixed, **search, progress=progress) for run in runs]
+
+    if options.json:
+        print(
+            report.as_json(
+                trace,
+                [asdict(found.best) for found in plans if found.reason is None],
+                unmet=[asdict(found.best) | {"reason": found.reason} for found in plans if found.reason],
+                target=report.finite_fields(options.target) | {"share": options.share},
+                hardware=report.finite_fields(fixed["hardware"]),
+            )
+        )
+    else:
+        print(fleet_report.plan_text(trace, plans, fleet_report.Conditions.of(fixed)))
+    if options.plot:
+        plot(plans, options.plot, title=report.title_of(trace))
+    return _NO_FLEET if all(found.reason for found in plans) else 0

@@ -1,0 +1,56 @@
+"""A request on its way through the fleet, and how its blocks are spelt as tokens."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from radixlib import Route, events
+from radixlib.replay.trace import Trace
+
+if TYPE_CHECKING:
+    from radixlib.replay.engine import Engine
+
+KVEvent: TypeAlias = events.KVEvent
+
+_LARGEST_ID = 2**31 - 1
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    index: int
+    key: NDArray[np.int32]  # one symbol for each of the prompt's blocks, as the workers' caches hold them
+    input_length: int
+    output_length: int
+    route: Route
+    prefiller: "Engine"
+    decoder: "Engine"
+    computed: int = field(init=False, default=0)  # prompt tokens that have KV, or will when the current steps end
+    loaded_blocks: int = field(init=False, default=0)  # from the host tier
+
+
+def private_id(index: int) -> int:
+    """A block id that only this request has."""
+    return _LARGEST_ID - index
+
+
+def spell_prompt(trace: Trace, index: int) -> NDArray[np.int32]:
+    """A request's prompt for the router, whose policies and options count real tokens.
+
+    Each block's id is repeated for its whole length, which is a plain memory fill. The partial block gets an id that
+    no other request has, so the router sees just the matches that a worker could give.
+    """
+    key = trace._key(index)
+    blocks = np.empty((len(key), trace.block_size), np.int32)
+    blocks[:] = key[:, None]
+    blocks[-1] = private_id(index)
+    return blocks.ravel()[: trace.input_lengths.item(index)]
+
+
+def spell_event(event: KVEvent, block_size: int) -> KVEvent:
+    """A worker's event, with its blocks spelt as in `spell_prompt`."""
+    if not isinstance(event, events.BlockStored):
+        return event
+    tokens = np.array(event.token_ids, np.int32).repeat(block_size)
+    return events.BlockStored(event.block_hashes, event.parent_block_hash, tokens, block_size, tier=event.tier)

@@ -1,0 +1,84 @@
+"""A simulated worker's KV memory: a real `CacheManager`, with one symbol for each of the trace's blocks."""
+
+from radixlib import CacheManager, CapacityError, EvictionSpec, HostTier, Lease
+from radixlib.replay.job import Job, KVEvent, private_id, spell_event
+from radixlib.replay.runs import check_capacity
+from radixlib.replay.trace import Trace
+from radixlib.replay.turns import NONE, turns_of
+
+
+class Memory:
+    """Gives a request all that it will need when it is admitted, so that nothing is ever preempted."""
+
+    def __init__(
+        self,
+        trace: Trace,
+        *,
+        capacity: int,
+        host_capacity: int,
+        most_blocks: int,
+        eviction: EvictionSpec,
+        events: bool,
+    ) -> None:
+        self._trace = trace
+        self._sequels = turns_of(trace).sequels
+        self._block_size = trace.block_size
+        self._blocks = min(check_capacity(trace, capacity) // trace.block_size, most_blocks)
+        host = HostTier(min(host_capacity // trace.block_size, most_blocks)) if host_capacity else None
+        self._has_host = host is not None
+        self._manager = CacheManager(self._blocks, page_size=1, eviction=eviction, host=host, events=events)
+        self._leases: dict[Job, Lease] = {}
+
+    def can_hold(self, job: Job, answer_length: int) -> bool:
+        return len(job.key) + self._answer_blocks(job, answer_length) <= self._blocks
+
+    def admit(self, job: Job, answer_length: int) -> int | None:
+        """The job's cached tokens, or None if there is no room for it now."""
+        answer_blocks = self._answer_blocks(job, answer_length)
+        try:
+            if self._has_host:
+                job.loaded_blocks += self._manager.load_back(job.key)
+                self._complete_copies()
+            lease = self._leases[job] = self._manager.acquire(job.key, headroom=answer_blocks)
+        except CapacityError:
+            return None
+        if answer_blocks:
+            lease.reserve(answer_blocks)
+        return lease.cached_len * self._block_size
+
+    def share_prompt(self, job: Job) -> None:
+        self._leases[job].commit(len(job.key) - 1)
+        self._complete_copies()
+
+    def share_answer(self, job: Job) -> None:
+        """Traces do not name an answer's blocks, so they take the ids that the next turn has in their place."""
+        start = len(job.key) - 1
+        end = (job.input_length + job.output_length - 1) // self._block_size  # the last token has no KV
+        if end > start:
+            lease, sequel = self._leases[job], self._sequels.item(job.index)
+            lease.truncate(start)
+            lease.extend(
+                [private_id(job.index)] * (end - start) if sequel == NONE else self._trace._key(sequel)[start:end]
+            )
+            lease.commit(end)
+            self._complete_copies()
+
+    def release(self, job: Job) -> None:
+        self._leases.pop(job).release()
+
+    def release_all(self) -> None:
+        while self._leases:
+            self._leases.popitem()[1].release()
+
+    def take_events(self) -> list[KVEvent]:
+        return [spell_event(event, self._block_size) for event in self._manager.take_events()]
+
+    def _answer_blocks(self, job: Job, answer_length: int) -> int:
+        """Blocks beyond the prompt's own."""
+        return max(-(-(job.input_length + answer_length) // self._block_size) - len(job.key), 0)
+
+    def _complete_copies(self) -> None:
+        """Copies to the host overlap with other work, and the engine accounts for the time of a load."""
+        if self._has_host:
+            for transfer in self._manager.take_transfers():
+                transfer.complete()

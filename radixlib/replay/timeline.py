@@ -1,0 +1,28 @@
+"""The simulated clock."""
+
+import heapq
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+
+class Timeline:
+    """The time, and what is due. Events of one moment run in the order in which they were scheduled."""
+
+    def __init__(self) -> None:
+        self.now = 0.0
+        self._due: list[tuple[float, int, Callable[[Any], None], Any]] = []
+        self._order = itertools.count()
+
+    def clock(self) -> float:
+        return self.now
+
+    def after(self, delay: float, action: Callable[[Any], None], argument: Any = None) -> None:
+        heapq.heappush(self._due, (self.now + delay, next(self._order), action, argument))
+
+    def run_until(self, time: float) -> None:
+        due = self._due
+        while due and due[0][0] <= time:
+            self.now, _, action, argument = heapq.heappop(due)
+            action(argument)
+        self.now = time

@@ -1,0 +1,90 @@
+import itertools
+from dataclasses import replace
+
+import pytest
+
+from radixlib.replay import Hardware, Target, generate_trace, plan, simulate
+from tests.replay.fleets import NO_DECODE, SIMPLE, prompts, turns
+
+
+def steady(output_length=1):
+    """Four prompts a second, each of which takes a second."""
+    return prompts(*((n / 4, 20 * n, 100, output_length) for n in range(80)))
+
+
+def test_the_smallest_fleet_is_found_and_one_fewer_misses():
+    found = plan(steady(), Target(ttft=1.01), hardware=replace(NO_DECODE, gpus=2), policy="round_robin")
+    assert (found.best.workers, found.best.within_target, found.gpus, found.reason) == (4, 1, 8, None)
+    assert [result.within_target < 0.9 for result in found.tried if result.workers == 3] == [True]
+
+
+def test_a_plan_is_the_simulation_of_its_fleet():
+    trace, target = generate_trace(requests=400), Target(ttft=1, tpot=0.03)
+    options = {"hardware": "llama-70b-h100x4", "closed_loop": True, "speedup": 3, "warmup": 50}
+    best = plan(trace, target, **options).best
+    assert best == simulate(trace, workers=best.workers, target=target, **options)
+    assert simulate(trace, workers=best.workers - 1, target=target, **options).within_target < 0.9 <= best.within_target
+
+
+@pytest.mark.parametrize("target", [Target(ttft=3.5, tpot=0.4), Target(ttft=4, tpot=0.16), Target(ttft=9, tpot=1)])
+def test_split_pools_get_the_ratio_that_trying_every_pair_finds(target):
+    options = {"hardware": SIMPLE, "policy": "round_robin", "capacity": 1000}
+    trace = steady(11)[:40]
+    found = plan(trace, target, split=True, **options)
+    assert found.best.decode_workers > 0
+    assert found.best.within_target >= 0.9
+    for workers in range(1, found.size - 1):
+        smaller = simulate(trace, workers=workers, decode_workers=found.size - 1 - workers, target=target, **options)
+        assert smaller.within_target < 0.9
+
+
+def test_only_the_given_sizes_are_tried():
+    options = {"hardware": SIMPLE, "policy": "round_robin"}
+    found = plan(steady(), Target(ttft=3.1), workers=[2, 6, 16], decode_workers=[0, 3], **options)
+    assert (found.best.workers, found.best.decode_workers) == (6, 0)
+    assert {(run.workers, run.decode_workers) for run in found.tried} <= set(itertools.product([2, 6, 16], [0, 3]))
+    assert "largest fleet to choose from, of 2," in plan(steady(), Target(ttft=2), workers=[2], **options).reason
+
+
+def test_a_config_with_split_pools_is_planned_split():
+    config = {"workers": [{"url": "http://a", "role": "prefill"}, {"url": "http://b", "role": "decode"}]}
+    assert plan(steady(), Target(ttft=4), hardware=SIMPLE, config=config).best.decode_workers == 1
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "reason"),
+    [
+        (Target(ttft=2), {}, "25% of the prompts take longer than 2 s on an idle worker"),
+        (Target(tpot=0.05), {}, "50% of the answers take longer than 50 ms a token on an idle worker"),
+        (Target(ttft=99), {"capacity": 300}, "25% of the requests do not fit in a worker's 300 tokens"),
+    ],
+)
+def test_an_impossible_target_gets_its_reason_without_a_search(target, options, reason):
+    trace = prompts((0, 0, 100, 5), (10, 50, 100, 5), (20, 100, 500, 1), (30, 100, 100, 1))
+    found = plan(trace, target, hardware=SIMPLE, **options)
+    assert reason in found.reason
+    assert len(found.tried) == 1
+
+
+def test_a_target_that_needs_cache_hits_is_met_only_by_a_policy_that_gets_them():
+    trace = turns(*((10 * n, range(20 + n), 1) for n in range(20)))
+    options = {"hardware": SIMPLE, "workers": range(2, 4000)}
+    assert plan(trace, Target(ttft=0.15), policy="cache_aware", **options).reason is None
+    blind = plan(trace, Target(ttft=0.15), policy="round_robin", **options)
+    assert "100% of the prompts are too slow without a cache hit" in blind.reason
+    assert len(blind.tried) <= 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error"),
+    [
+        ({"target": "ttft=5s"}, TypeError),
+        ({"share": 90}, ValueError),
+        ({"workers": 8}, TypeError),
+        ({"workers": []}, ValueError),
+        ({"decode_workers": [0], "split": True}, ValueError),
+    ],
+)
+def test_wrong_arguments_are_named(arguments, error):
+    with pytest.raises(error, match=f"^{next(iter(arguments))} must"):
+        plan(steady(), **{"target": Target(ttft=5), "hardware": Hardware()} | arguments)
