@@ -15,3 +15,4 @@ Tokens: TypeAlias = Sequence[int] | SupportsArray
 Slots: TypeAlias = NDArray[np.int32]
 Namespace: TypeAlias = "str | bytes | int | tuple[Namespace, ...] | None"
 Role: TypeAlias = Literal["regular", "prefill", "decode"]
+Outcome: TypeAlias = Literal["tool_call", "end_of_turn", "end_of_conversation"]

@@ -56,7 +56,9 @@ cdef class BlockEvent(KVEvent):
 
 @cython.final
 cdef class BlockStored(BlockEvent):
-    """Consecutive blocks of `block_size` tokens were stored after the block `parent_block_hash`, or at the root.
+    """BlockStored(block_hashes, parent_block_hash=None, token_ids=(), block_size=0, *, namespace=None, tier='gpu', \
+group=None, full_attention=True)\n--\n
+    Consecutive blocks of `block_size` tokens were stored after the block `parent_block_hash`, or at the root.
 
     A hash is a 64-bit int, signed or not, or bytes. `token_ids` may be empty for a further copy of known blocks.
     `namespace` counts only at the root: later blocks take their parent's. `full_attention` says whether the layers
@@ -90,7 +92,9 @@ cdef class BlockStored(BlockEvent):
 
 @cython.final
 cdef class BlockRemoved(BlockEvent):
-    """Blocks left one tier. They may still be in another."""
+    """BlockRemoved(block_hashes, *, tier='gpu', group=None)\n--\n
+    Blocks left one tier. They may still be in another.
+    """
 
     def __cinit__(self, block_hashes, *, tier="gpu", group=None):
         if block_hashes is not FILLED_BY_CALLER:

@@ -6,14 +6,14 @@ import numpy
 
 cimport cython
 cimport numpy as cnp
+from cpython.buffer cimport PyBUF_FORMAT, PyBuffer_Release, PyObject_GetBuffer
 from cpython.object cimport PyObject
 from cpython.sequence cimport PySequence_Fast_GET_SIZE, PySequence_Fast_ITEMS
 from cpython.unicode cimport PyUnicode_DATA, PyUnicode_KIND
-from libc.stdint cimport uint64_t
-from libc.string cimport memcpy
+from libc.string cimport memcpy, strchr
 
 from radixlib._core.arguments cimport brief, check_int
-from radixlib._core.kernels cimport copy_words, narrow_words, or_words, widen_words
+from radixlib._core.kernels cimport copy_words, narrow_words, or_wide, or_words, widen_words
 from radixlib._core.memory cimport allocate, count_allocation, deallocate
 
 
@@ -40,7 +40,17 @@ cnp.import_array()
 # Scratch space above this many words is given back once prompts are short again.
 cdef Py_ssize_t KEPT_SCRATCH = 1 << 21
 
+cdef type StdlibArray = stdlib_array.array
+
 MAX_PROMPT_LENGTH = MAX_LENGTH
+
+
+# Consecutive, aligned ints of 4 or 8 bytes in the caller's memory.
+cdef struct Row:
+    const void* items
+    Py_ssize_t length
+    Py_ssize_t item_bytes
+    bint is_signed
 
 
 @cython.final
@@ -50,22 +60,31 @@ cdef class Ids:
         self.bits = bits
 
     def __dealloc__(self):
+        PyBuffer_Release(&self.buffer)
         deallocate(self.scratch)
 
     cdef int read(self, object source, bint borrow) except -1:
-        if is_plain_array(source):
-            return self.read_array(source, borrow)
-        if isinstance(source, (list, tuple)):
-            return self.read_sequence(source)
-        if type(source) is range:
-            return self.read_range(source)
-        if not isinstance(source, (stdlib_array.array, memoryview)) and not hasattr(source, "__array__"):
-            raise TypeError(f"{self.name} must be a list, tuple, range or array of ints, not {type(source).__name__}")
         try:
-            array = numpy.asarray(source)
-        except (TypeError, RuntimeError) as error:  # a tensor on a GPU, or one that needs gradients
-            raise TypeError(f"{self.name} cannot be read as an array on the CPU: {error}") from error
-        return self.read_array(array, borrow)
+            take(self, source, borrow)
+            return self.narrow(0)
+        finally:
+            if not borrow or self.data == self.scratch:
+                let_go(self)
+
+    cdef int borrow_wide(self, object source) except -1:
+        return take(self, source, True)
+
+    cdef int check_wide(self, Py_ssize_t first) except -1:
+        if self.wide != NULL and or_wide(self.wide + first, self.length - first) >> self.bits:
+            self.narrow(0)
+        return 0
+
+    cdef int narrow(self, Py_ssize_t first) except -1:
+        cdef const uint64_t* wide = self.wide
+        self.wide = NULL
+        if wide != NULL and narrow_words(wide + first, self.scratch + first, self.length - first) >> self.bits:
+            self.read_one_by_one(numpy.asarray(self.borrowed).tolist())
+        return 0
 
     cdef int read_text(self, str text) except -1:
         self.resize(len(text))
@@ -73,7 +92,7 @@ cdef class Ids:
         return 0
 
     cdef void release(self) noexcept:
-        self.borrowed = None
+        let_go(self)
         self.length = 0
 
     cdef int resize(self, Py_ssize_t length) except -1:
@@ -85,35 +104,6 @@ cdef class Ids:
             self.scratch, self.capacity = scratch, length + length // 2 + 64
         self.data, self.length = self.scratch, length
         return 0
-
-    cdef int read_array(self, object array, bint borrow) except -1:
-        cdef cnp.ndarray ids = <cnp.ndarray>array
-        cdef uint64_t seen
-        if cnp.PyArray_NDIM(ids) != 1:
-            raise ValueError(f"{self.name} must have one dimension, not shape {array.shape}")
-        if cnp.PyArray_DIM(ids, 0) == 0:  # `numpy.array([])` is float64
-            return self.resize(0)
-        if not cnp.PyArray_ISINTEGER(ids):
-            raise TypeError(f"{self.name} must hold ints, not {array.dtype}")
-        check_length(self.name, cnp.PyArray_DIM(ids, 0))
-        if not cnp.PyArray_ISCARRAY_RO(ids) or cnp.PyArray_ITEMSIZE(ids) < 4:
-            ids = <cnp.ndarray>array.astype(numpy.int64 if cnp.PyArray_ISSIGNED(ids) else numpy.uint64, order="C")
-
-        cdef Py_ssize_t length = cnp.PyArray_DIM(ids, 0)
-        cdef int bits = self.bits
-        if cnp.PyArray_ITEMSIZE(ids) == 8:
-            self.resize(length)
-            seen = narrow_words(<uint64_t*>cnp.PyArray_DATA(ids), self.scratch, length)
-        else:
-            if cnp.PyArray_ISSIGNED(ids):
-                bits = 31
-            if borrow:
-                self.borrowed, self.data, self.length = ids, <uint32_t*>cnp.PyArray_DATA(ids), length
-                seen = or_words(self.data, length) if bits < 32 else 0
-            else:
-                self.resize(length)
-                seen = copy_words(<uint32_t*>cnp.PyArray_DATA(ids), self.scratch, length)
-        return self.read_one_by_one(ids.tolist()) if seen >> bits else 0
 
     cdef int read_sequence(self, object sequence) except -1:
         cdef uint64_t seen = 0, value
@@ -155,6 +145,75 @@ cdef class Ids:
         return 0
 
 
+cdef inline void let_go(Ids ids) noexcept:
+    ids.wide = NULL
+    if ids.borrowed is not None:
+        PyBuffer_Release(&ids.buffer)
+        ids.borrowed = None
+
+
+cdef int take(Ids ids, object source, bint borrow) except -1:
+    cdef Row row
+    let_go(ids)
+    if cnp.PyArray_CheckExact(source):
+        return take_array(ids, source, borrow)
+    if isinstance(source, (list, tuple)):
+        return ids.read_sequence(source)
+    if type(source) is range:
+        return ids.read_range(source)
+    if type(source) is StdlibArray:
+        PyObject_GetBuffer(source, &ids.buffer, PyBUF_FORMAT)
+        ids.borrowed = source
+        if ids.buffer.len and strchr(b"iIlLqQ", ids.buffer.format[0]):
+            row = Row(ids.buffer.buf, ids.buffer.len // ids.buffer.itemsize, ids.buffer.itemsize,
+                      ids.buffer.format[0] >= c"a")
+            return take_row(ids, row, borrow)
+        let_go(ids)
+    if not isinstance(source, (stdlib_array.array, memoryview)) and not hasattr(source, "__array__"):
+        raise TypeError(f"{ids.name} must be a list, tuple, range or array of ints, not {type(source).__name__}")
+    try:
+        array = numpy.asarray(source)
+    except (TypeError, RuntimeError) as error:  # a tensor on a GPU, or one that needs gradients
+        raise TypeError(f"{ids.name} cannot be read as an array on the CPU: {error}") from error
+    return take_array(ids, array, borrow)
+
+
+cdef int take_array(Ids ids, object source, bint borrow) except -1:
+    cdef cnp.ndarray array = <cnp.ndarray>source
+    if cnp.PyArray_NDIM(array) != 1:
+        raise ValueError(f"{ids.name} must have one dimension, not shape {source.shape}")
+    if cnp.PyArray_DIM(array, 0) == 0:  # `numpy.array([])` is float64
+        return ids.resize(0)
+    if not cnp.PyArray_ISINTEGER(array):
+        raise TypeError(f"{ids.name} must hold ints, not {source.dtype}")
+    check_length(ids.name, cnp.PyArray_DIM(array, 0))
+    if not cnp.PyArray_ISCARRAY_RO(array) or cnp.PyArray_ITEMSIZE(array) < 4:
+        array = <cnp.ndarray>source.astype(numpy.int64 if cnp.PyArray_ISSIGNED(array) else numpy.uint64, order="C")
+    ids.borrowed = array
+    cdef Row row = Row(
+        cnp.PyArray_DATA(array), cnp.PyArray_DIM(array, 0), cnp.PyArray_ITEMSIZE(array), cnp.PyArray_ISSIGNED(array)
+    )
+    return take_row(ids, row, borrow)
+
+
+cdef int take_row(Ids ids, Row row, bint borrow) except -1:
+    """`ids.borrowed` is the row's owner."""
+    cdef int bits = 31 if row.is_signed else ids.bits
+    cdef uint64_t seen
+    check_length(ids.name, row.length)
+    if row.item_bytes == 8:
+        ids.resize(row.length)
+        ids.wide = <const uint64_t*>row.items
+        return 0
+    if borrow:
+        ids.data, ids.length = <const uint32_t*>row.items, row.length
+        seen = or_words(ids.data, row.length) if bits < 32 else 0
+    else:
+        ids.resize(row.length)
+        seen = copy_words(<const uint32_t*>row.items, ids.scratch, row.length)
+    return ids.read_one_by_one(numpy.asarray(ids.borrowed).tolist()) if seen >> bits else 0
+
+
 cdef inline int check_length(str name, Py_ssize_t length) except -1:
     if length > MAX_LENGTH:
         raise ValueError(f"{name} is longer than the limit of {MAX_LENGTH:,}")
@@ -162,7 +221,7 @@ cdef inline int check_length(str name, Py_ssize_t length) except -1:
 
 
 cdef bint is_plain_array(object source) noexcept:
-    return cnp.PyArray_CheckExact(source)
+    return cnp.PyArray_CheckExact(source) or type(source) is StdlibArray
 
 
 cdef object new_slots(Py_ssize_t count):

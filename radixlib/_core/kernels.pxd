@@ -3,9 +3,11 @@ from libc.stdint cimport int32_t, uint32_t, uint64_t
 
 # The index of the first word that differs, or `count`.
 cdef size_t mismatch(const uint32_t* a, const uint32_t* b, size_t count) noexcept nogil
+cdef size_t mismatch_wide(const uint32_t* a, const uint64_t* b, size_t count) noexcept nogil
 
-# These three return the OR of their input, which tells whether every value was in range.
+# These four return the OR of their input, which tells whether every value was in range.
 cdef uint32_t or_words(const uint32_t* source, size_t count) noexcept nogil
+cdef uint64_t or_wide(const uint64_t* source, size_t count) noexcept nogil
 cdef uint32_t copy_words(const uint32_t* source, uint32_t* target, size_t count) noexcept nogil
 cdef uint64_t narrow_words(const uint64_t* source, uint32_t* target, size_t count) noexcept nogil
 

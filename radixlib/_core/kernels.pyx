@@ -18,6 +18,8 @@ cdef extern from "simd.h" nogil:
         size_t (*shortest_queue)(const int32_t*, const int32_t*, int32_t, size_t, size_t) noexcept nogil
         size_t (*run_length)(const uint32_t*, size_t) noexcept nogil
         void (*fill_run)(uint32_t*, uint32_t, size_t) noexcept nogil
+        size_t (*mismatch_wide)(const uint32_t*, const uint64_t*, size_t) noexcept nogil
+        uint64_t (*or64)(const uint64_t*, size_t) noexcept nogil
 
     rx_kernels rx_choose(bint portable)
 
@@ -29,6 +31,14 @@ PATH = chosen.name.decode("ascii")
 
 cdef size_t mismatch(const uint32_t* a, const uint32_t* b, size_t count) noexcept nogil:
     return chosen.mismatch(a, b, count)
+
+
+cdef size_t mismatch_wide(const uint32_t* a, const uint64_t* b, size_t count) noexcept nogil:
+    return chosen.mismatch_wide(a, b, count)
+
+
+cdef uint64_t or_wide(const uint64_t* source, size_t count) noexcept nogil:
+    return chosen.or64(source, count)
 
 
 cdef uint32_t or_words(const uint32_t* source, size_t count) noexcept nogil:

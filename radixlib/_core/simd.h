@@ -50,6 +50,14 @@ static inline uint64_t rx_mix(uint64_t x) {
         }                                                                                       \
         return seen;                                                                            \
     }                                                                                           \
+    LINKAGE uint64_t rx_or64_##path(const uint64_t *in, size_t n) {                             \
+        uint64_t seen = 0;                                                                      \
+        size_t quarter = n / 32 * 8;                                                            \
+        for (size_t i = 0; i < quarter; i++)                                                    \
+            seen |= in[i] | in[quarter + i] | in[2 * quarter + i] | in[3 * quarter + i];        \
+        for (size_t i = 4 * quarter; i < n; i++) seen |= in[i];                                 \
+        return seen;                                                                            \
+    }                                                                                           \
     LINKAGE void rx_widen_##path(const void *in, int bytes, uint32_t *__restrict out, size_t n) { \
         if (bytes == 1)                                                                         \
             for (size_t i = 0; i < n; i++) out[i] = ((const uint8_t *)in)[i];                   \
@@ -144,6 +152,17 @@ static size_t rx_mismatch_portable(const uint32_t *a, const uint32_t *b, size_t 
     return i;
 }
 
+static size_t rx_mismatch_wide_portable(const uint32_t *a, const uint64_t *b, size_t n) {
+    size_t i = 0;
+    for (; i + 64 <= n; i += 64) {
+        uint64_t differ = 0;
+        for (size_t j = i; j < i + 64; j++) differ |= a[j] ^ b[j];
+        if (differ) break;
+    }
+    while (i < n && a[i] == b[i]) i++;
+    return i;
+}
+
 /* Two NH sums (the hash inside UMAC) under different secrets, since one alone is only good for 32 bits. */
 static inline uint64_t rx_sum_portable(const uint8_t *in, size_t bytes) {
     uint64_t first = 0, second = 0;
@@ -178,6 +197,20 @@ RX_AVX2 size_t rx_mismatch_avx2(const uint32_t *a, const uint32_t *b, size_t n) 
     for (; i + 8 <= n; i += 8) {
         unsigned differ = ~(unsigned)_mm256_movemask_epi8(_mm256_cmpeq_epi32(RX_LOAD(a + i), RX_LOAD(b + i)));
         if (differ) return i + (size_t)__builtin_ctz(differ) / 4;
+    }
+    while (i < n && a[i] == b[i]) i++;
+    return i;
+}
+
+RX_AVX2 size_t rx_mismatch_wide_avx2(const uint32_t *a, const uint64_t *b, size_t n) {
+    size_t i = 0;
+    for (; i + 32 <= n; i += 32) {
+        __m256i differ = _mm256_setzero_si256();
+        for (size_t j = i; j < i + 32; j += 4) {
+            __m256i widened = _mm256_cvtepu32_epi64(_mm_loadu_si128((const __m128i *)(a + j)));
+            differ = _mm256_or_si256(differ, _mm256_xor_si256(widened, RX_LOAD(b + j)));
+        }
+        if (!_mm256_testz_si256(differ, differ)) break;
     }
     while (i < n && a[i] == b[i]) i++;
     return i;
@@ -220,12 +253,14 @@ typedef struct {
     size_t (*shortest_queue)(const int32_t *, const int32_t *, int32_t, size_t, size_t);
     size_t (*run_length)(const uint32_t *, size_t);
     void (*fill_run)(uint32_t *, uint32_t, size_t);
+    size_t (*mismatch_wide)(const uint32_t *, const uint64_t *, size_t);
+    uint64_t (*or64)(const uint64_t *, size_t);
 } rx_kernels;
 
 #define RX_KERNELS(path) \
     ((rx_kernels){#path, rx_mismatch_##path, rx_or32_##path, rx_copy32_##path, rx_narrow_##path, \
                   rx_widen_##path, rx_digest_##path, rx_narrow_text_##path, rx_shortest_queue_##path, \
-                  rx_run_length_##path, rx_fill_run_##path})
+                  rx_run_length_##path, rx_fill_run_##path, rx_mismatch_wide_##path, rx_or64_##path})
 
 static rx_kernels rx_choose(int portable) {
     for (uint64_t i = 0; i < RX_SEGMENT / 4; i++) rx_secret[i % 2][i / 2] = rx_mix((i + 1) * 0x9E3779B97F4A7C15ULL);

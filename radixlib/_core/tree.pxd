@@ -81,9 +81,13 @@ cdef class Tree:
 
     # `namespace` comes from `check_namespace`, and counts only at the root: other nodes pass on their own.
     cdef Position descend(self, NodeId start, object namespace, const uint32_t* words, Py_ssize_t symbols) noexcept
-    # The key gets room for `spare` more symbols, for a leaf that is likely to absorb more.
+    # The same for 64-bit ids, one to a word. Those that match need no range check. `scratch` has room for a symbol.
+    cdef Position descend_wide(self, NodeId start, object namespace, const uint64_t* ids, Py_ssize_t symbols,
+                               uint32_t* scratch) noexcept
+    # The key gets room for `spare` more symbols, for a leaf that is likely to absorb more. With `wide`, it is taken
+    # from those ids and not from `words`; one that does not fit a word is an OverflowError.
     cdef NodeId add_leaf(self, NodeId parent, object namespace, const uint32_t* words, Py_ssize_t symbols,
-                         Py_ssize_t spare=*) except -1
+                         Py_ssize_t spare=*, const uint64_t* wide=*) except -1
     # Appends to a leaf, which keeps its serial. For trees without lanes.
     cdef int extend(self, NodeId leaf, const uint32_t* words, Py_ssize_t symbols) except -1
     # The first `head` symbols become a new parent, which is returned. The node keeps its id, serial and children.
@@ -93,6 +97,8 @@ cdef class Tree:
     cdef int absorb_parent(self, NodeId node) except -1
     # Drops the last `symbols` of a leaf, which gets a new serial; all of them, and the leaf is unlinked and freed.
     cdef void trim(self, NodeId leaf, Py_ssize_t symbols) noexcept
+    # No descent finds the node from now on, so a sibling may take its key. It stays its parent's child.
+    cdef void hide(self, NodeId node) noexcept
     # Forgets every node, and empties the heaps. The root gets a new serial, and its claimed bytes are zeroed.
     cdef void clear(self) noexcept
 

@@ -4,7 +4,7 @@ cimport cython
 from libc.stdint cimport INT32_MAX
 from libc.string cimport memcmp, memcpy, memset
 
-from radixlib._core.kernels cimport digest_blocks, mismatch, mix
+from radixlib._core.kernels cimport digest_blocks, mismatch, mismatch_wide, mix, narrow_words
 from radixlib._core.memory cimport allocate_zeroed, deallocate, reallocate
 from radixlib._core.spans cimport (
     is_packed,
@@ -32,6 +32,10 @@ cdef extern from *:
 cdef Py_ssize_t FIRST_CAPACITY = 16
 # Each new node moves this many buckets of an outgrown edge table, so that no call pays for all of a large one.
 cdef size_t BUCKETS_PER_STEP = 256
+
+ctypedef fused word:
+    uint32_t
+    uint64_t
 
 
 @cython.final
@@ -84,40 +88,26 @@ cdef class Tree:
         return heap
 
     cdef Position descend(self, NodeId start, object namespace, const uint32_t* words, Py_ssize_t symbols) noexcept:
-        cdef TreeNode* node = self.at(start)
-        cdef Position reached = Position(start, node.length, node.depth)
-        cdef PyObject* space = node.space
-        cdef size_t width = self.width
-        cdef NodeId child
-        cdef int32_t same
-        if start == ROOT and namespace is not None:
-            entry = self.spaces.get(namespace)
-            if entry is None:
-                return reached
-            space = <PyObject*>entry
-        while symbols and node.first_child != NO_NODE:
-            child = find_child(self, reached.node, space, words)
-            if child == NO_NODE:
-                break
-            node = self.at(child)
-            same = min(<Py_ssize_t>node.length, symbols)
-            if same > 1:
-                same = 1 + mismatch(node.key.data + width, words + width, (same - 1) * width) // width
-            reached = Position(child, same, reached.depth + same)
-            if same < node.length:
-                break
-            words += same * width
-            symbols -= same
-        return reached
+        return follow(self, start, namespace, words, symbols, NULL)
+
+    cdef Position descend_wide(self, NodeId start, object namespace, const uint64_t* ids, Py_ssize_t symbols,
+                               uint32_t* scratch) noexcept:
+        return follow(self, start, namespace, ids, symbols, scratch)
 
     cdef NodeId add_leaf(self, NodeId parent, object namespace, const uint32_t* words, Py_ssize_t symbols,
-                         Py_ssize_t spare=0) except -1:
+                         Py_ssize_t spare=0, const uint64_t* wide=NULL) except -1:
         cdef Span key = Span(NULL, 0, 0)
         cdef PyObject* space = self.at(parent).space
         check_depth(self.at(parent), symbols)
         make_room(self)
         span_reserve(&key, (symbols + spare) * self.width)
-        span_append(&key, words, symbols * self.width)
+        if wide == NULL:
+            span_append(&key, words, symbols * self.width)
+        else:
+            key.length = symbols * self.width
+            if narrow_words(wide, key.data, key.length) >> 32:
+                span_free(&key)
+                raise OverflowError("an id does not fit in 32 bits")
         if parent == ROOT and namespace is not None:
             try:
                 space = enter_space(self, namespace)
@@ -238,6 +228,11 @@ cdef class Tree:
         node.depth -= symbols
         node.serial = next_serial(self)
 
+    cdef void hide(self, NodeId node) noexcept:
+        remove_edge(self, node)
+        self.at(node).edge_hash = ~self.at(node).edge_hash
+        add_edge(self.edges, self.edge_mask, Edge(self.at(node).edge_hash, node))
+
     cdef void clear(self) noexcept:
         free_all_spans(self)
         memset(self.edges.buckets, 0, table_bytes(&self.edges))
@@ -306,6 +301,43 @@ cdef class Tree:
         return 0
 
 
+cdef inline Position follow(Tree tree, NodeId start, object namespace, const word* words, Py_ssize_t symbols,
+                            uint32_t* scratch) noexcept:
+    cdef TreeNode* node = tree.at(start)
+    cdef Position reached = Position(start, node.length, node.depth)
+    cdef PyObject* space = node.space
+    cdef size_t width = tree.width
+    cdef NodeId child
+    cdef int32_t same
+    if start == ROOT and namespace is not None:
+        entry = tree.spaces.get(namespace)
+        if entry is None:
+            return reached
+        space = <PyObject*>entry
+    while symbols and node.first_child != NO_NODE:
+        if word is uint32_t:
+            child = find_child(tree, reached.node, space, words)
+        elif narrow_words(words, scratch, width) >> 32:
+            break
+        else:
+            child = find_child(tree, reached.node, space, scratch)
+        if child == NO_NODE:
+            break
+        node = tree.at(child)
+        same = min(<Py_ssize_t>node.length, symbols)
+        if same > 1:
+            if word is uint32_t:
+                same = 1 + mismatch(node.key.data + width, words + width, (same - 1) * width) // width
+            else:
+                same = 1 + mismatch_wide(node.key.data + width, words + width, (same - 1) * width) // width
+        reached = Position(child, same, reached.depth + same)
+        if same < node.length:
+            break
+        words += same * width
+        symbols -= same
+    return reached
+
+
 cdef inline int check_depth(const TreeNode* node, Py_ssize_t more) except -1:
     if more > INT32_MAX - node.depth:
         raise ValueError("a prefix must be shorter than 2**31")
@@ -324,7 +356,8 @@ cdef int check_node(Tree tree, NodeId node) except -1:
         raise RadixError(f"node {node} and its parent disagree on whether their keys share a block")
     if record.key.skipped and record.key.data != parent.key.data + parent.key.length:
         raise RadixError(f"the key of node {node} does not follow its parent's")
-    if find_child(tree, record.parent, record.space, record.key.data) != node:
+    cdef bint hidden = record.edge_hash == <uint32_t>~hash_edge(tree, record.parent, record.space, record.key.data)
+    if not hidden and find_child(tree, record.parent, record.space, record.key.data) != node:
         raise RadixError(f"node {node} cannot be reached from its parent")
     if record.next_sibling != NO_NODE and tree.at(record.next_sibling).previous_sibling != node:
         raise RadixError(f"node {node} is not linked to its sibling")

@@ -6,6 +6,8 @@ from radixlib._core.arguments cimport check_flag, check_int
 from radixlib._core.ids cimport MAX_LENGTH, copy_slots
 from radixlib.cache._cache.layered cimport LayeredCache
 from radixlib.cache._layers.recurrent cimport NO_STATE
+from radixlib.cache._store.store cimport UNKNOWN_OUTCOME
+from radixlib.cache._store.turns cimport Ending, read_ending
 
 from radixlib.errors import LockError
 
@@ -74,7 +76,7 @@ cdef class Lease:
         """The first `n` tokens have their KV, so their whole pages become shareable.
 
         Where another request stored the same page first, its slot replaces this one's. Returns the positions in
-        `slots` that changed so.
+        `slots` that changed so: none with `stable_slots`, where the lease keeps its own copy.
 
         `checkpoint=True` says that `state` stands exactly after token `n`, the end of a page. The cache keeps that
         slot as `source_state`, and the lease gets a new `state`.
@@ -97,21 +99,28 @@ cdef class Lease:
         cdef LayeredCache cache = allocation.cache
         try:
             cache.tokens.read(tokens, not cache.store.order.runs_user_code)
-            return allocation.enlarge(allocation.length + cache.tokens.length, cache.tokens.data, cache.tokens.length)
+            count = cache.tokens.length
+            return allocation.enlarge(allocation.length + count, cache.tokens.data, count, 0)
         finally:
             cache.leave()
 
-    def reserve(self, n):
-        """Add room for `n` more tokens: the prompt's next chunk, or tokens not known yet. Returns the new slots."""
-        cdef Py_ssize_t count = check_int(n, "n", 0, MAX_LENGTH)
+    def reserve(self, n, headroom=0):
+        """Add room for `n` more tokens: the prompt's next chunk, or tokens not known yet. Returns the new slots.
+
+        Raises `CapacityError` unless `headroom` tokens stay available afterwards.
+        """
+        cdef Py_ssize_t count = check_int(n, "n", 0, MAX_LENGTH), spare = check_int(headroom, "headroom", 0, 2**60)
         cdef Allocation allocation = enter(self)
         try:
-            return allocation.enlarge(allocation.room + count, NULL, 0)
+            return allocation.enlarge(allocation.room + count, NULL, 0, spare)
         finally:
             allocation.cache.leave()
 
     def truncate(self, n):
-        """Roll back to `n` tokens, and free the room after them. What is committed cannot be rolled back."""
+        """Roll back to `n` tokens, and free the room after them. What is committed cannot be rolled back.
+
+        With `stable_slots` the pages stay in `slots`, and the lease grows into them again.
+        """
         cdef Py_ssize_t count = check_int(n, "n")
         cdef Allocation allocation = enter(self)
         try:
@@ -119,31 +128,31 @@ cdef class Lease:
                 raise ValueError(f"n is {count}, but {allocation.committed} tokens are committed")
             if count > max(allocation.length, allocation.room):
                 raise past_the_end(allocation, count)
-            allocation.rewind(count)
+            if allocation.stable:
+                allocation.forget(count)
+            else:
+                allocation.rewind(count)
         finally:
             allocation.cache.leave()
 
-    def release(self):
-        """Unlock the shared pages and free the rest, unless a session keeps them. A second release does nothing."""
-        if self.table is None:
-            return
-        # The garbage collector can close a generator, and so run its clean-up, in the middle of another call.
-        if self.table.in_call():
-            if is_open(self):
-                self.table.put_off.append((self.allocation, self.session))
-            self.allocation = None
-            return
-        self.table.enter()
-        if is_open(self):
-            self.table.release(self.allocation, self.session)
-        self.allocation = None
-        self.table.cache.leave()
+    def release(self, outcome=None, *, answer_len=None, finished=True):
+        """Unlock the shared pages and free the rest, unless a session keeps them. A second release does nothing.
+
+        The `adaptive` policy learns from how the turn ended. `outcome` is "tool_call", "end_of_turn" or
+        "end_of_conversation". `answer_len`, in tokens, defaults to what `extend` added. Pass `finished=False` for a
+        request that was preempted or aborted. The lease is released even if these raise an error.
+        """
+        cdef Ending ending = Ending(False, UNKNOWN_OUTCOME, -1)
+        try:
+            ending = read_ending(outcome, answer_len, check_flag(finished, "finished"))
+        finally:
+            release(self, ending)
 
     def __enter__(self):
         return self
 
     def __exit__(self, kind, error, traceback):
-        self.release()
+        release(self, Ending(kind is None, UNKNOWN_OUTCOME, -1))
 
     def __del__(self):
         # Not `warnings.warn`: this may run while the interpreter exits, when the module's globals are gone.
@@ -180,6 +189,28 @@ cdef Allocation enter(Lease lease):
             return lease.allocation
         lease.table.cache.leave()
     raise LockError("this lease was released, or its manager was reset")
+
+
+cdef int release(Lease lease, Ending ending) except -1:
+    cdef LeaseTable table = lease.table
+    if table is None:
+        return 0
+    # The garbage collector can close a generator, and so run its clean-up, in the middle of another call.
+    cdef bint must_wait = table.in_call()
+    if not must_wait:
+        table.enter()
+    try:
+        if is_open(lease):
+            lease.allocation.ending = ending
+            if must_wait:
+                table.put_off.append((lease.allocation, lease.session))
+            else:
+                table.finish(lease.allocation, lease.session)
+        lease.allocation = None
+    finally:
+        if not must_wait:
+            table.cache.leave()
+    return 0
 
 
 cdef Figures figures(Lease lease) except *:

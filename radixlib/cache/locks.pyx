@@ -36,7 +36,9 @@ cdef class IncLockRefResult:
 @cython.final
 @cython.freelist(8)
 cdef class DecLockRefParams:
-    """Names the lock to release. One that is built by hand stands for any lock with that `swa_uuid_for_lock`."""
+    """DecLockRefParams(swa_uuid_for_lock=None)\n--\n
+    Names the lock to release. One that is built by hand stands for any lock with that `swa_uuid_for_lock`.
+    """
 
     def __cinit__(self, swa_uuid_for_lock=None):
         if swa_uuid_for_lock is not None:

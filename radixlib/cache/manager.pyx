@@ -4,6 +4,7 @@ cimport cython
 from libc.stdint cimport INT32_MAX, INT64_MAX, INT64_MIN
 
 from radixlib._core.arguments cimport brief, check_flag, check_int, check_namespace
+from radixlib._core.ids cimport MAX_LENGTH, copy_slots
 from radixlib.cache._cache.layered cimport Amounts, LayeredCache
 from radixlib.cache._leases.allocation cimport Session
 from radixlib.cache._leases.lease_table cimport LeaseTable, Terms
@@ -22,10 +23,15 @@ cdef struct Vacancies:
 
 
 cdef class CacheManager:
-    """A prefix cache over `capacity` tokens of KV, in consecutive slots from `first_slot`.
+    """CacheManager(capacity, page_size=1, eviction='lru', first_slot=0, *, window=None, window_capacity=None, \
+recurrent=False, state_capacity=None, host=None, sharing=True, events=False, stable_slots=False)\n--\n
+    A prefix cache over `capacity` tokens of KV, in consecutive slots from `first_slot`.
 
-    The options are those of `RadixCache`. A window needs `window_capacity` (tokens), and recurrent state needs
-    `state_capacity` (states); those pools number their slots from `first_slot` too.
+    With `stable_slots`, a slot that a lease was given stays in its place until the release, as an engine with
+    append-only block tables needs.
+
+    The other options are those of `RadixCache`. A window needs `window_capacity` (tokens), and recurrent state
+    needs `state_capacity` (states); those pools number their slots from `first_slot` too.
     """
 
     cdef LeaseTable table
@@ -33,7 +39,7 @@ cdef class CacheManager:
     cdef object __weakref__
 
     def __init__(self, capacity, page_size=1, eviction="lru", first_slot=0, *, window=None, window_capacity=None,
-                 recurrent=False, state_capacity=None, host=None, sharing=True, events=False):
+                 recurrent=False, state_capacity=None, host=None, sharing=True, events=False, stable_slots=False):
         cdef LayeredCache cache = LayeredCache(page_size, eviction, window, recurrent, host, sharing, events)
         cdef Store store = cache.store
         cdef Py_ssize_t first = check_int(first_slot, "first_slot", 0, INT32_MAX)
@@ -49,19 +55,20 @@ cdef class CacheManager:
             store.state_pool = new_pool(state_capacity, "state_capacity", 1, first)
         cdef CacheView view = CacheView.__new__(CacheView)
         view.cache = cache
-        cdef LeaseTable table = LeaseTable(cache)
+        cdef LeaseTable table = LeaseTable(cache, check_flag(stable_slots, "stable_slots"))
         with cython.critical_section(self):
             if self.table is not None:
                 raise RadixError("this CacheManager is initialised already; reset() empties it")
             self.view, self.table = view, table
 
     def acquire(self, tokens, namespace=None, *, priority=0, count=True, max_cached=None, allocate=None, headroom=0,
-                session=None):
+                session=None, lookahead=0):
         """Match, lock, evict and allocate for one request. Returns its `Lease`.
 
         At most `max_cached` tokens come from the cache. With `allocate`, only that many tokens after the cached ones
-        get slots now, and the rest through `Lease.reserve`. `headroom` tokens must stay available afterwards.
-        `session`, any hashable, keeps the pages between the turns of a conversation.
+        get slots now, and the rest through `Lease.reserve`. `lookahead` adds room for that many more, also beyond the
+        prompt. `headroom` tokens must stay available afterwards. `session`, any hashable, keeps the pages between the
+        turns of a conversation.
 
         Raises `CapacityError` if there is no room, having evicted and credited nothing.
         """
@@ -70,6 +77,7 @@ cdef class CacheManager:
         terms.count = check_flag(count, "count")
         terms.max_cached = INT64_MAX if max_cached is None else check_int(max_cached, "max_cached")
         terms.allocate = INT64_MAX if allocate is None else check_int(allocate, "allocate")
+        terms.lookahead = check_int(lookahead, "lookahead", 0, MAX_LENGTH)
         terms.headroom = check_int(headroom, "headroom", 0, 2**60)
         if namespace is not None:
             namespace = check_namespace(namespace)
@@ -78,7 +86,7 @@ cdef class CacheManager:
         try:
             if session is not None:
                 lease.session = session_for_turn(table, session)
-            table.cache.tokens.read(tokens, not table.cache.store.order.runs_user_code)
+            read_prompt(table.cache, tokens)
             lease.table, lease.resets = table, table.resets
             lease.allocation = table.acquire(namespace, terms, lease.session, &lease.branch_len)
             lease.cached_len = lease.allocation.committed
@@ -115,7 +123,7 @@ cdef class CacheManager:
         namespace = check_namespace(namespace)
         cdef LeaseTable table = enter(self)
         try:
-            table.cache.tokens.read(tokens, not table.cache.store.order.runs_user_code)
+            read_prompt(table.cache, tokens)
             return table.load_back(namespace)
         finally:
             table.cache.leave()
@@ -129,6 +137,19 @@ cdef class CacheManager:
             cache.evict(Amounts(cache.pages_for(tokens), 0, 0))
         finally:
             cache.leave()
+
+    def invalidate(self, slots):
+        """Take the pages in these slots, and all that was computed from them, out of every later match.
+
+        Open leases go on reading such pages, but share nothing that follows them. A page is freed once no lease or
+        transfer holds it, and a session that kept one keeps nothing. Slots that are not in use are ignored.
+        """
+        cdef LeaseTable table = enter(self)
+        try:
+            table.cache.slots.read(slots, True)
+            table.invalidate(copy_slots(table.cache.slots.data, table.cache.slots.length))
+        finally:
+            table.cache.leave()
 
     def take_transfers(self):
         """The transfers started since the last call, oldest first. What they free goes back to the manager."""
@@ -206,6 +227,14 @@ cdef class CacheManager:
     def __reduce__(self):
         raise TypeError("a CacheManager cannot be copied or pickled: each slot must have one owner")
 
+    def __repr__(self):
+        if self.table is None or self.table.in_call():
+            return object.__repr__(self)
+        return (
+            f"<{type(self).__name__} of {self.capacity:,} tokens in pages of {self.table.cache.page_size}: "
+            f"{self.free_size:,} free, {self.view.total_size:,} cached, {self.available_size:,} available>"
+        )
+
 
 cdef SlotPool new_pool(object size, str name, Py_ssize_t unit, Py_ssize_t first):
     return SlotPool(check_int(size, name, unit, (2**31 - first + 1) * unit - 1) // unit, first)
@@ -221,6 +250,10 @@ cdef inline LeaseTable enter(CacheManager manager):
     cdef LeaseTable table = ready(manager)
     table.enter()
     return table
+
+
+cdef inline int read_prompt(LayeredCache cache, object tokens) except -1:
+    return cache.tokens.read(tokens, False) if cache.store.order.runs_user_code else cache.tokens.borrow_wide(tokens)
 
 
 cdef Vacancies vacancies(CacheManager manager) except *:

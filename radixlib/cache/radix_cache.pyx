@@ -1,5 +1,7 @@
 """RadixCache: the prefix cache, for engines that allocate their own slots."""
 
+import numpy
+
 cimport cython
 from libc.stdint cimport INT32_MAX, INT64_MAX, INT64_MIN, int64_t, uint32_t
 
@@ -7,6 +9,7 @@ from radixlib._core.arguments cimport brief, check_flag, check_int, check_namesp
 from radixlib._core.ids cimport copy_slots, is_plain_array, new_slots, slots_data
 from radixlib._core.tree cimport ROOT, NodeId, Position
 from radixlib.cache._cache.insert cimport Differences, Insertion, apply, compare, locate
+from radixlib.cache._cache.invalidation cimport mark_invalid
 from radixlib.cache._cache.layered cimport Amounts, LayeredCache
 from radixlib.cache._cache.match cimport Found, cut_ends, find, note_missed_window, refresh, usable_on_device
 from radixlib.cache._layers.recurrent cimport NO_STATE
@@ -14,6 +17,7 @@ from radixlib.cache._layers.transfers cimport device_depth, start_load
 from radixlib.cache._store.node cimport Node, handle_on, resolve
 from radixlib.cache._store.results cimport EvictResult, InsertResult, MatchResult, collect_freed
 from radixlib.cache._store.store cimport Store
+from radixlib.cache._store.turns cimport Ending, end_turn, read_ending
 from radixlib.cache.locks cimport lock, unlock
 from radixlib.cache.view cimport CacheView, enter, hand_out_events, hand_out_transfers
 
@@ -21,7 +25,9 @@ from radixlib.errors import RadixError, StaleNodeError
 
 
 cdef class RadixCache(CacheView):
-    """Maps token prefixes to the slots that hold their KV, and decides what to evict.
+    """RadixCache(page_size=1, eviction='lru', *, window=None, recurrent=False, host=None, sharing=True, \
+events=False)\n--\n
+    Maps token prefixes to the slots that hold their KV, and decides what to evict.
 
     `eviction` is a policy spec. `window` (tokens), `recurrent` and `host` (a `HostTier`) add sliding-window KV,
     recurrent state and a host tier, in any combination. With `sharing=False` nothing is kept. With `events=True`,
@@ -46,18 +52,37 @@ cdef class RadixCache(CacheView):
             namespace = check_namespace(namespace)
         cdef LayeredCache cache = enter(self)
         try:
-            cache.tokens.read(tokens, True)
+            cache.tokens.borrow_wide(tokens)
             return match(cache, namespace, counted)
         finally:
             cache.leave()
 
-    def insert(self, tokens, slots, namespace=None, priority=0, after=None, *, window_slots=None, state=None):
+    def count_request(self, node, tokens, namespace=None):
+        """Count a request whose match, made with `count=False`, ended at `node`. `tokens` is its whole prompt.
+
+        Call it once, when the request is admitted. It credits the path as a counted match would, without comparing
+        the tokens again. The namespace is the one in which the node was found.
+        """
+        namespace = check_namespace(namespace)
+        cdef LayeredCache cache = enter(self)
+        try:
+            cache.tokens.borrow_wide(tokens)
+            count_request(cache, node, namespace)
+        finally:
+            cache.leave()
+
+    def insert(self, tokens, slots, namespace=None, priority=0, after=None, *, window_slots=None, state=None,
+               outcome=None, answer_len=None):
         """Cache the whole pages of `tokens`, whose KV is in `slots`, one a page. Returns an `InsertResult`.
 
         The cache owns the slots from now on, except the result's duplicates and the slot of a last partial page.
         With `after`, a node, the tokens continue its prefix and its namespace. `window_slots` line up with the end
         of `slots`. `state` is the recurrent state after the last token.
+
+        `outcome` or `answer_len` says that the request's turn ends here, as in `Lease.release`.
         """
+        cdef Ending ending = read_ending(outcome, answer_len, outcome is not None or answer_len is not None)
+        cdef InsertResult result
         cdef Insertion insertion
         insertion.priority = check_int(priority, "priority", INT64_MIN + 1, INT64_MAX)
         insertion.state = NO_STATE
@@ -73,7 +98,12 @@ cdef class RadixCache(CacheView):
                 insertion.start = continued_node(cache.store, after, namespace)
                 if namespace is None:
                     namespace = (<Node>after).namespace
-            return insert(cache, namespace, &insertion) if cache.sharing else give_back(cache, &insertion)
+            result = insert(cache, namespace, &insertion) if cache.sharing else give_back(cache, &insertion)
+            end_turn(cache.store, result.node.id, ending)
+            return result
+        except OverflowError:  # from a 64-bit id on its way into the tree; this names it
+            cache.tokens.narrow(0)
+            raise
         finally:
             cache.leave()
 
@@ -88,6 +118,21 @@ cdef class RadixCache(CacheView):
         cdef LayeredCache cache = enter(self)
         try:
             return evict(cache, Amounts(cache.pages_for(tokens), cache.pages_for(tokens_of_window), state_count))
+        finally:
+            cache.leave()
+
+    def invalidate(self, slots):
+        """Take the pages in these slots, and all that follows them, out of every later match.
+
+        Returns an `EvictResult` of those that are not locked. The others stay readable, and come with the first
+        `evict` after their last unlock, as does whatever is inserted after them. Unknown slots are ignored.
+        """
+        cdef LayeredCache cache = enter(self)
+        try:
+            cache.slots.read(slots, True)
+            mark_invalid(cache.store, numpy.unique(copy_slots(cache.slots.data, cache.slots.length)))
+            sweep(cache.store)
+            return collect_freed(cache.store)
         finally:
             cache.leave()
 
@@ -151,10 +196,18 @@ cdef class RadixCache(CacheView):
             cache.leave()
 
 
+cdef inline int check_rest(LayeredCache cache, Py_ssize_t matched_pages, bint counted) except -1:
+    """Finish reading 64-bit tokens. Those that matched are in range, and only some orders need any as words."""
+    if counted and not cache.store.order.ignores_tokens:
+        return cache.tokens.narrow(0)
+    return cache.tokens.check_wide(matched_pages * cache.page_size)
+
+
 cdef MatchResult match(LayeredCache cache, object namespace, bint counted):
     cdef Store store = cache.store
     cdef Py_ssize_t window_start, pages = cache.tokens.length // cache.page_size
-    cdef Found found = find(cache, namespace, cache.tokens.data, pages)
+    cdef Found found = find(cache, namespace, cache.tokens, pages)
+    check_rest(cache, found.kv.depth, counted)
     cdef MatchResult result = MatchResult.__new__(MatchResult)
     result.length = found.device.depth * cache.page_size
     result.branch_len = found.kv.depth * cache.page_size
@@ -180,6 +233,23 @@ cdef MatchResult match(LayeredCache cache, object namespace, bint counted):
     return result
 
 
+cdef int count_request(LayeredCache cache, object handle, object namespace) except -1:
+    cdef Store store = cache.store
+    check_rest(cache, 0, True)
+    cdef Position end = store.end_of(resolve(store, handle, "node"))
+    cdef Py_ssize_t pages = cache.tokens.length // cache.page_size
+    check_same_namespace(store, end.node, namespace, "node")
+    if pages < end.depth:
+        raise ValueError(f"node is {end.depth * cache.page_size} tokens deep, but there are {cache.tokens.length}")
+    if namespace is None:
+        namespace = store.tree.namespace_of(end.node) if end.node != ROOT else (<Node>handle).namespace
+    cdef Found found = Found(end, usable_on_device(cache, end), end)
+    cut_ends(cache, &found)
+    refresh(cache, &found, namespace, cache.tokens.data, pages, True)
+    cache.count_request(cache.tokens.length, found.device.depth * cache.page_size)
+    return 0
+
+
 cdef int read_offer(
     LayeredCache cache, Insertion* insertion, object tokens, object slots, object window_slots
 ) except -1:
@@ -188,9 +258,13 @@ cdef int read_offer(
         cache.window_slots.read(window_slots, False)
         insertion.window_slots, insertion.window_pages = cache.window_slots.data, cache.window_slots.length
     cache.slots.read(slots, is_plain_array(tokens))
-    cache.tokens.read(tokens, True)
+    cache.tokens.borrow_wide(tokens)
     cdef Py_ssize_t length = cache.tokens.length, given = cache.slots.length, pages = length // cache.page_size
-    insertion.words, insertion.slots, insertion.pages = cache.tokens.data, cache.slots.data, pages
+    if cache.store.has_invalid_nodes() or not cache.sharing:
+        cache.tokens.narrow(0)
+    cache.tokens.check_wide(pages * cache.page_size)
+    insertion.words, insertion.wide = cache.tokens.data, cache.tokens.wide
+    insertion.slots, insertion.pages = cache.slots.data, pages
 
     if not pages <= given <= cache.pages_for(length):
         raise ValueError(f"slots has {given} entries, but {length} tokens in pages of {cache.page_size} need {pages}")
@@ -212,9 +286,14 @@ cdef NodeId continued_node(Store store, object after, object namespace) except -
     cdef NodeId node = resolve(store, after, "after")
     if store.on_host_only(node):
         raise StaleNodeError("after is on the host only: load it back first")
-    if node != ROOT and namespace is not None and namespace != store.tree.namespace_of(node):
-        raise ValueError(f"namespace {brief(namespace)} is not the namespace of the node given as after")
+    check_same_namespace(store, node, namespace, "after")
     return node
+
+
+cdef inline int check_same_namespace(Store store, NodeId node, object namespace, str name) except -1:
+    if node != ROOT and namespace is not None and namespace != store.tree.namespace_of(node):
+        raise ValueError(f"namespace {brief(namespace)} is not the namespace of the node given as {name}")
+    return 0
 
 
 cdef InsertResult insert(LayeredCache cache, object namespace, Insertion* insertion):
@@ -266,11 +345,18 @@ cdef InsertResult give_back(LayeredCache cache, const Insertion* insertion):
     return result
 
 
+cdef inline Py_ssize_t sweep(Store store) except -1:
+    if store.has_invalid_nodes():
+        store.pool.reserve(store.pool.free_count() + store.evictable_pages)
+    return store.sweep()
+
+
 cdef EvictResult evict(LayeredCache cache, Amounts wanted):
     cdef Store store = cache.store
     wanted.pages = min(wanted.pages, store.evictable_pages)
     if wanted.pages:
         store.order.consult()
+    wanted.pages = max(0, wanted.pages - sweep(store))
     if store.layered or store.pool.returned_count:
         cache.evict(wanted)
         return collect_freed(store)

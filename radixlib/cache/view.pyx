@@ -30,8 +30,9 @@ cdef class CacheView:
         namespace = check_namespace(namespace)
         cdef LayeredCache cache = enter(self)
         try:
-            cache.tokens.read(tokens, True)
-            found = find(cache, namespace, cache.tokens.data, cache.tokens.length // cache.page_size)
+            cache.tokens.borrow_wide(tokens)
+            found = find(cache, namespace, cache.tokens, cache.tokens.length // cache.page_size)
+            cache.tokens.check_wide(found.kv.depth * cache.page_size)
             return found.device.depth * cache.page_size
         finally:
             cache.leave()
@@ -113,7 +114,11 @@ cdef class CacheView:
     def __repr__(self):
         if self.cache is None or self.cache.store.mutex.held_by_me():
             return object.__repr__(self)
-        return f"<{type(self).__name__} of {self.total_size:,} tokens in pages of {self.page_size}>"
+        cdef Sizes now = sizes(self)
+        return (
+            f"<{type(self).__name__} of {now.total:,} tokens in pages of {self.page_size}: "
+            f"{now.total - now.evictable:,} locked, {now.nodes:,} nodes>"
+        )
 
 
 cdef inline LayeredCache ready(CacheView view):

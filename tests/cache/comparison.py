@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import pytest
 
 from radixlib import DecLockRefParams, LockError, StaleNodeError
-from tests.cache.kinds import POLICIES, related_tokens
+from tests.cache.kinds import OUTCOMES, POLICIES, in_any_form, related_tokens
 from tests.cache.model import Model, Page
 
 NAMESPACES = [None, None, None, None, 1, "1"]
@@ -44,6 +44,7 @@ class Flight:
 
 class Comparison:
     STEPS = ("insert",) * 6 + ("match", "evict", "end_transfer") * 4 + ("lock", "unlock", "unlock", "load_back")
+    STEPS += ("invalidate",)
 
     def __init__(self, rng, kind, policy):
         self.rng, self.kind = rng, kind
@@ -80,14 +81,19 @@ class Comparison:
         tokens, namespace = prompt or self.prompt()
         count = self.rng.random() < 0.8
         device, host, kv = self.model.ends(tokens, namespace)
-        assert self.cache.peek(tokens, namespace) == len(device.prefix)
-        found = self.call(self.cache.match_prefix, tokens, namespace, count)
+        key = in_any_form(self.rng, tokens)
+        assert self.cache.peek(key, namespace) == len(device.prefix)
+        found = self.call(self.cache.match_prefix, key, namespace, count)
         assert (found.length, found.branch_len) == (len(device.prefix), len(kv.prefix))
         assert found.host_length == len(host.prefix) - len(device.prefix)
         assert found.slots.tolist() == [page.slot for page in device.path]
         assert found.window_slots.tolist() == [page.window_slot for page in self.model.last_window(device)]
         assert found.state == device.state
         self.model.use(host.path, host.path if count else [])
+        if not count and self.rng.random() < 0.5:
+            count = True
+            self.call(self.cache.count_request, found.host_node, key, self.rng.choice([None, namespace]))
+            self.model.use(host.path, host.path)
         self.keep(found.node, device, namespace)
         self.keep(found.host_node, host, namespace)
         self.requests += count
@@ -114,19 +120,26 @@ class Comparison:
                 return
             tokens = tokens[len(start.prefix) :] or tokens[: 2 * self.page_size]
             namespace = handle.namespace if start.path or namespace is None else namespace
+        read, invalid = [], [page for page in model.on_device() if page.invalid]
+        if after is None and invalid and rng.random() < 0.3:  # a reader of invalid pages goes on from them
+            last = rng.choice(invalid)
+            tokens, namespace = [*last.prefix, *tokens[: 2 * self.page_size]], last.namespace
+            read = [page.slot for page in last.path]
         whole, with_state = len(tokens) // self.page_size, self.kind.recurrent and rng.random() < 0.8
         if with_state:
             tokens = tokens[: whole * self.page_size]
-        known = model.walk(tokens, namespace, start)
+        known = model.walk(tokens, namespace, start, read)
         given = whole + (len(tokens) % self.page_size > 0 and rng.random() < 0.5)
-        slots = self.offered([page.slot for page in known], given)
+        slots = read + self.offered([page.slot for page in known], given)[len(read) :]
         first_window = rng.choice([0, max(0, whole - model.window_pages), rng.randint(0, given)])
         window = self.offered([page.window_slot for page in known], given)[first_window:] if self.kind.window else None
         state = self.offered([page.state for page in known[whole - 1 :]], 1)[0] if with_state else None
         priority = rng.randint(-1, 2)
 
         named = None if after is not None and namespace == handle.namespace and rng.random() < 0.5 else namespace
-        added = self.call(self.cache.insert, tokens, slots, named, priority, after, window_slots=window, state=state)
+        options = {"window_slots": window, "state": state, "outcome": rng.choice(OUTCOMES)}
+        offer = in_any_form(rng, tokens), in_any_form(rng, slots)
+        added = self.call(self.cache.insert, *offer, named, priority, after, **options)
         window = (window or [])[: max(0, whole - first_window)]
         cached = [page.slot for page in known if page.slot is not None]
         assert (added.prefix_len, added.slots.tolist()) == (self.size(cached), cached)
@@ -146,7 +159,7 @@ class Comparison:
         assert added.duplicate_state == (state if state != end.state else None)
         self.prompts.append(start.prefix + tuple(tokens))
         self.keep(added.node, end, namespace)
-        self.follow_early_writes(end.path if after is None else [])
+        self.follow_early_writes(end.path if after is None and not end.invalid else [])
 
     def lock(self):
         if not self.handles:
@@ -189,21 +202,39 @@ class Comparison:
         freed = self.cache.evict(tokens, window_tokens=window_tokens, states=states)
         transfers = self.cache.take_transfers()
         written = [slot for transfer in transfers for slot in transfer.source.tolist()]
+        evicted = self.follow_sweep(freed)
+        wanted = max(0, wanted - (len(freed.slots) - len(evicted)))
         if wanted:
             model.demote_excess()
         if transfers:
             assert self.kind.host == "write_back"
             assert set(written) <= {page.slot for page in model.evictable()}
-            assert len(freed.slots) + len(written) <= wanted
+            assert len(evicted) + len(written) <= wanted
         else:
-            assert len(freed.slots) == wanted
-        left = self.follow_departures(freed, model.leaves if transfers else model.legal_victims)
+            assert len(evicted) == wanted
+        left = self.follow_departures(evicted, model.leaves if transfers else model.legal_victims)
         self.follow_writes(transfers, left)
         self.follow_layers(freed, -(-window_tokens // self.page_size), states)
 
-    def follow_departures(self, freed, legal):
+    def invalidate(self):
+        locked = [page.slot for page in self.model.on_device() if page.locks]
+        slots = [next(self.fresh), *locked, *(page.slot for page in self.model.on_device()[-6:])]
+        slots = [self.rng.choice(slots) for _ in range(self.rng.choice([0, 1, 1, 3]))]
+        freed = self.cache.invalidate(in_any_form(self.rng, slots))
+        self.model.invalidate(slots)
+        assert self.follow_sweep(freed) == []
+        self.follow_layers(freed)
+
+    def follow_sweep(self, freed):
+        """Every EvictResult has all the invalid pages that nothing holds. Returns its other slots."""
         assert freed.num_tokens == self.size(freed.slots)
-        remaining, left = freed.slots.tolist(), []
+        others = freed.slots.tolist()
+        for slot in self.model.sweep():
+            others.remove(slot)
+        return others
+
+    def follow_departures(self, slots, legal):
+        remaining, left = list(slots), []
         while remaining:
             victims = [page for page in legal() if page.slot in remaining]
             assert victims, f"{remaining} were freed, but the next to go is one of {legal()}"
@@ -276,7 +307,7 @@ class Comparison:
         return found.branch_len < len(page.prefix)
 
     def load_back(self):
-        away = [page for page in self.model.pages if page.slot is None and self.model.usable(page)]
+        away = [page for page in self.model.pages if page.slot is None and self.model.usable(page) and not page.invalid]
         if not away:
             return
         end = self.rng.choice(away)
@@ -295,7 +326,7 @@ class Comparison:
         if self.detached and self.rng.random() < 0.3:
             transfer, slots, _ = self.detached.pop(self.rng.randrange(len(self.detached)))
             freed = self.rng.choice([transfer.complete, transfer.fail])()
-            assert sorted(freed.slots.tolist()) == sorted(slots)
+            assert sorted(self.follow_sweep(freed)) == sorted(slots)
             self.follow_layers(freed)
         elif self.flights:
             self.land(self.flights.pop(self.rng.randrange(len(self.flights))), self.rng.random() < 0.8)
@@ -310,10 +341,11 @@ class Comparison:
             elif arrived and page.slot is None:
                 self.model.arrive(page, target)
                 unused.remove(target)
+        others = self.follow_sweep(freed)
         if transfer.to_host and arrived and self.kind.host == "write_back":
-            assert all(page.copied for page in self.follow_departures(freed, self.model.leaves))
+            assert all(page.copied for page in self.follow_departures(others, self.model.leaves))
         else:
-            assert sorted(freed.slots.tolist()) == sorted(unused)
+            assert sorted(others) == sorted(unused)
         self.follow_layers(freed)
         with pytest.raises(LockError):
             self.rng.choice([transfer.complete, transfer.fail])()
@@ -354,8 +386,16 @@ class Comparison:
             elif page.path:
                 assert (node.depth, node.hit_count, node.priority) == (len(page.prefix), page.hit_count, page.priority)
                 assert node.locked == (page in pinned)
+                assert node.slots.tolist() == [each.slot for each in page.path if each.slot is not None]
+                self.verify_path(node, page)
                 accesses.add((page.last_access, node.last_access))
                 creations.add((page.created, node.created))
         for times in accesses, creations:  # only the order of logical times is promised
             for earlier, later in itertools.pairwise(sorted(times)):
                 assert earlier[0] < later[0] and earlier[1] < later[1]
+
+    def verify_path(self, node, page):
+        path = node.path
+        depths = [each.depth for each in path]
+        forks = {len(each.prefix) for each in page.path[:-1] if len(each.children) > 1}
+        assert path[-1] == node and depths == sorted(set(depths)) and forks <= set(depths)

@@ -1,6 +1,7 @@
 """A mock engine over a CacheManager, whose KV is the identity of the prefix that it was computed for.
 
 Every pool is a NumPy array. A slot with two owners, or one that is read after it was freed, shows as a wrong identity.
+An invalidated slot is marked as spoilt, and so is all that is computed or copied from it. No match may have one.
 """
 
 import contextlib
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 
 from radixlib import CapacityError, LockError
-from tests.cache.kinds import POLICIES, related_tokens
+from tests.cache.kinds import OUTCOMES, POLICIES, in_any_form, related_tokens
 
 GARBAGE = -1
 
@@ -32,6 +33,9 @@ class Request:
     tokens: list
     computed: int
     expected: list = field(default_factory=list)
+    table: list = field(default_factory=list)  # the slots that it was given, and its window slots by position
+    window_table: dict = field(default_factory=dict)
+    may_not_share: bool = False
 
     def spell(self, tokens):
         self.tokens, self.expected = tokens, identities(self.namespace, tokens)
@@ -40,9 +44,10 @@ class Request:
 class Engine:
     STEPS = ("acquire", "end_transfer") * 3 + ("advance",) * 6 + ("release",) * 2
     STEPS += ("decode", "speculate", "load_back", "evict", "end_session", "take_transfers", "take_transfers")
+    STEPS += ("invalidate",)
 
-    def __init__(self, rng, kind, policy):
-        self.rng, self.kind = rng, kind
+    def __init__(self, rng, kind, policy, stable=None):
+        self.rng, self.kind, self.stable = rng, kind, rng.random() < 0.5 if stable is None else stable
         self.page_size = page_size = rng.choice([1, 2, 4])
         self.first_slot, self.pages = rng.choice([0, 5]), rng.choice([12, 24, 60])
         self.window, self.window_pages = rng.randint(1, 3 * page_size), rng.choice([10, 24, 60])
@@ -57,11 +62,13 @@ class Engine:
             events=rng.random() < 0.25,
             window_capacity=self.window_pages * page_size,
             state_capacity=self.state_slots,
+            stable_slots=self.stable,
         )
         self.kv = np.full((self.first_slot + self.pages, page_size), GARBAGE)
         self.window_kv = np.full((self.first_slot + self.window_pages, page_size), GARBAGE)
         self.states = np.full(self.first_slot + self.state_slots, GARBAGE)
         self.host = np.full((host_pages, page_size), GARBAGE)
+        self.spoilt, self.spoilt_on_host = np.zeros(len(self.kv), bool), np.zeros(host_pages, bool)
         self.requests, self.transfers, self.abandoned, self.prompts, self.histories = [], [], [], [], {}
 
     def run(self, steps):
@@ -111,19 +118,30 @@ class Engine:
                 self.manager.acquire(tokens, session=session)
             return
         max_cached, allocate = rng.choice([None] * 5 + [rng.randint(0, 9)]), rng.choice([None, None, rng.randint(0, 6)])
-        headroom = rng.choice([0, 0, 0, 3 * self.page_size])
+        headroom, lookahead = rng.choice([0, 0, 0, 3 * self.page_size]), rng.choice([0, 0, 0, 1, 5])
         limit = max(0, min(len(tokens) - 1, len(tokens) if max_cached is None else max_cached))
         shared = self.manager.cache.peek(tokens[:limit], namespace)
         terms = {"max_cached": max_cached, "allocate": allocate, "headroom": headroom, "session": session}
-        lease = self.ask(self.manager.acquire, tokens, namespace, priority=rng.randint(0, 2), **terms)
+        terms |= {"priority": rng.randint(0, 2), "lookahead": lookahead}
+        last_state = self.manager.state_available_count == 1
+        lease = self.ask(self.manager.acquire, in_any_form(rng, tokens), namespace, **terms)
+        self.spoilt[lease.slots[self.pages_for(lease.cached_len) :]] = False
+        assert not self.spoilt[lease.slots].any()
         request = Request(lease, namespace, session, [], lease.cached_len)
         request.spell(tokens)
         self.requests.append(request)
         self.prompts.append(tokens)
-        self.expect_match(lease, shared, session)
+        if last_state and lease.cached_len < shared:  # it has taken that state's slot, and so cannot start from it
+            assert self.manager.cache.peek(tokens[:limit], namespace) < shared
+        else:
+            self.expect_match(lease, shared, session)
         assert lease.cached_len <= limit
-        assert lease.room == (len(tokens) if allocate is None else min(len(tokens), lease.cached_len + allocate))
+        allocated = len(tokens) if allocate is None else min(len(tokens), lease.cached_len + allocate)
+        assert lease.room == allocated + lookahead
         assert self.manager.available_size >= headroom
+
+    def pages_for(self, tokens):
+        return -(-tokens // self.page_size)
 
     def expect_match(self, lease, shared, session):
         assert lease.cached_len == shared if session is None else lease.cached_len >= shared
@@ -134,6 +152,7 @@ class Engine:
         for position, value in enumerate(values, start):
             page, offset = divmod(position, self.page_size)
             self.kv[slots[page], offset] = value
+            self.spoilt[slots[page]] = self.spoilt[slots[: page + 1]].any()
             if self.kind.window:
                 self.window_kv[window[page - len(slots)], offset] = value
         if self.kind.recurrent and values:
@@ -149,7 +168,9 @@ class Engine:
         end = rng.choice([length, length - length % self.page_size, rng.randint(0, length)])
         end = max(end, request.computed)
         if end > lease.room:
-            self.grow(request, lease.reserve, end - lease.room)
+            headroom = rng.choice([0, 0, 2 * self.page_size])
+            self.grow(request, lease.reserve, end - lease.room, headroom)
+            assert self.manager.available_size >= headroom
         self.write(request, request.computed, request.expected[request.computed : end])
         request.computed = end
         if rng.random() < 0.9:
@@ -166,14 +187,16 @@ class Engine:
         if lease.state != state:
             assert checkpoint and lease.source_state == state
             self.states[lease.state] = GARBAGE
-        if self.kind.sharing and (checkpoint or not self.kind.recurrent):
+        if self.kind.sharing and not request.may_not_share and (checkpoint or not self.kind.recurrent):
             whole = count - count % self.page_size
             assert self.manager.cache.peek(request.tokens[:whole], request.namespace) == whole
 
-    def grow(self, request, method, argument):
+    def grow(self, request, method, *arguments):
         before = request.lease.slots.tolist()
-        added = self.ask(method, argument)
+        added = self.ask(method, *arguments)
+        self.spoilt[added] = False
         assert request.lease.slots.tolist() == before + added.tolist()
+        self.verify_stable(request)
 
     def decode(self):
         if self.requests:
@@ -211,7 +234,20 @@ class Engine:
             self.prompts.append(request.tokens)
             if request.session is not None:
                 self.histories[request.session] = request.tokens
-            self.call(request.lease.release)
+            self.call(request.lease.release, self.rng.choice(OUTCOMES), finished=self.rng.random() < 0.9)
+
+    def invalidate(self):
+        """Any slot: one that is free or cached, or that a lease, a session or a transfer holds."""
+        in_use = [slot for request in self.requests for slot in request.lease.slots.tolist()]
+        slots = [*in_use, *range(self.first_slot, self.first_slot + self.pages)]
+        slots = [self.rng.choice(slots) for _ in range(self.rng.choice([1, 1, 3]))]
+        self.call(self.manager.invalidate, slots)
+        self.spoilt[slots] = True
+        for request in self.requests:
+            row = request.lease.slots
+            self.spoilt[row] = np.logical_or.accumulate(self.spoilt[row])
+            # A stable lease's slots do not show which of the tree's it depends on.
+            request.may_not_share |= self.stable or self.spoilt[row].any()
 
     def end_session(self, session=None):
         session = session or self.rng.choice(["a", "b"])
@@ -247,6 +283,10 @@ class Engine:
         arrived = self.rng.random() < 0.8
         if arrived:
             target[transfer.target] = at_start
+            if transfer.to_host:
+                self.spoilt_on_host[transfer.target] = self.spoilt[transfer.source]
+            else:
+                self.spoilt[transfer.target] = self.spoilt_on_host[transfer.source]
         assert self.call(transfer.complete if arrived else transfer.fail).num_tokens == 0
 
     def reset(self):
@@ -264,7 +304,9 @@ class Engine:
             lease = request.lease
             self.verify_reads(request)
             slots, window = lease.slots.tolist(), lease.window_slots.tolist()
-            assert len(slots) == -(-lease.room // self.page_size) and lease.length == len(request.tokens)
+            assert lease.length == len(request.tokens)
+            assert len(slots) == max(self.pages_for(lease.room), len(request.table))
+            self.verify_stable(request)
             assert min(slots + window, default=self.first_slot) >= self.first_slot
             first_own = lease.committed // self.page_size if self.kind.sharing else 0
             shared.update(slots[:first_own])
@@ -275,6 +317,15 @@ class Engine:
             own += [] if transfer.to_host else transfer.target.tolist()
         for slots in [*own, *shared], own_window, own_states:
             assert len(set(slots)) == len(slots)
+
+    def verify_stable(self, request):
+        if not self.stable:
+            return
+        slots, window = request.lease.slots.tolist(), request.lease.window_slots.tolist()
+        assert slots[: len(request.table)] == request.table
+        request.table = slots
+        for position, slot in enumerate(window, len(slots) - len(window)):
+            assert request.window_table.setdefault(position, slot) == slot
 
     def verify_reads(self, request):
         lease, computed = request.lease, request.computed
@@ -327,6 +378,7 @@ class Engine:
                 request = Request(lease, None, None, [], lease.cached_len)
                 request.spell(tokens)
                 self.verify_reads(request)
+                assert not self.spoilt[lease.slots].any()
             self.end_all_transfers()
         room = min(self.pages, self.window_pages) * self.page_size
         self.insist(self.manager.acquire, [9] * room).release()

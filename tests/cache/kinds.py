@@ -1,12 +1,16 @@
 """Every kind of cache and every eviction policy, for the tests that run over all of them."""
 
 import itertools
+from array import array
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from radixlib import CacheManager, EvictionPolicy, HostTier, RadixCache
 from radixlib.cache.eviction.policy import _CATALOG
 
 WRITE_POLICIES = ["write_through", "write_through_selective", "write_back"]
+OUTCOMES = [None, "tool_call", "end_of_turn", "end_of_conversation"]
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,11 @@ def related_tokens(rng, known, page_size, longest=6):
     if not tokens or rng.random() < 0.6:
         tokens += [rng.randint(0, 2) for _ in range(rng.randint(0, longest * page_size))]
     return tokens[: 2 * longest * page_size]
+
+
+def in_any_form(rng, ids):
+    """Each of these is read by other code."""
+    return rng.choice([list, np.int32, np.int64, lambda ids: array("q", ids)])(ids)
 
 
 def store(cache, kind, tokens, first_slot=0, **options):

@@ -39,6 +39,7 @@ class Page:
     tickets: list = field(default_factory=list, repr=False)
     transfers: int = 0
     departures: int = 0
+    invalid: bool = False
     removed: bool = False
 
     def __post_init__(self):
@@ -59,10 +60,13 @@ class Model:
         whole = range(0, len(tokens) - self.page_size + 1, self.page_size)
         return [(namespace, tuple(tokens[start : start + self.page_size])) for start in whole]
 
-    def walk(self, tokens, namespace, start=None):
-        """The pages, in either tier, that spell the start of `tokens`."""
+    def walk(self, tokens, namespace, start=None, slots=()):
+        """The pages, in either tier, that spell the start of `tokens`. Only its slot leads to an invalid one."""
         page, found = start or self.root, []
-        for key in self.keys(tokens, namespace):
+        for key, slot in zip(
+            self.keys(tokens, namespace), itertools.chain(slots, itertools.repeat(None)), strict=False
+        ):
+            key = (key, slot) if (key, slot) in page.children else key
             if key not in page.children:
                 break
             page = page.children[key]
@@ -102,13 +106,13 @@ class Model:
 
     def insert(self, start, tokens, namespace, slots, priority):
         """Returns the pages that spell `tokens`, and the duplicates among `slots`."""
-        pages = self.walk(tokens, namespace, start)
+        pages = self.walk(tokens, namespace, start, slots)
         differing = [i for i, page in enumerate(pages) if page.slot not in (None, slots[i])]
         now = self.use(pages, pages[differing[0] : differing[-1] + 1] if differing else [])
         for key in self.keys(tokens, namespace)[len(pages) :]:
             parent = pages[-1] if pages else start
             page = Page(parent, namespace, parent.prefix + key[1], priority=priority, created=now, last_access=now)
-            parent.children[key] = page
+            parent.children[key], page.invalid = page, parent.invalid
             pages.append(page)
             self.pages.append(page)
         for page, slot in zip(pages, slots, strict=False):
@@ -153,6 +157,26 @@ class Model:
             return unusable
         return [min(leaves, key=lambda page: (self.rank(page), page.last_access))] if self.rank else leaves
 
+    def invalidate(self, slots):
+        for page in self.pages:  # parents come first
+            if not page.invalid and not page.parent.invalid and page.slot in slots:
+                page.parent.children[self.detach(page), page.slot] = page
+                page.invalid = True
+            page.invalid |= page.parent.invalid
+
+    def sweep(self):
+        """Removes the invalid pages that nothing holds, and returns their device slots."""
+        pinned = self.pinned()
+        garbage = [page for page in self.pages if page.invalid and page not in pinned]
+        for page in reversed(garbage):
+            self.remove(page)
+        return [page.slot for page in garbage if page.slot is not None]
+
+    def detach(self, page):
+        key = next(key for key, child in page.parent.children.items() if child is page)
+        del page.parent.children[key]
+        return key
+
     def leave_device(self, page):
         page.slot, page.protected = None, False
         page.departures += 1
@@ -162,7 +186,7 @@ class Model:
     def remove(self, page):
         for child in list(page.children.values()):
             self.remove(child)
-        del page.parent.children[page.namespace, page.prefix[-self.page_size :]]
+        self.detach(page)
         self.pages.remove(page)
         page.removed = True
         self.owed_window += [page.window_slot] * (page.window_slot is not None)

@@ -10,7 +10,7 @@ from radixlib._core.memory import fail_allocation
 from radixlib.events import AllBlocksCleared, BlockRemoved, BlockStored
 from tests.cache.comparison import Comparison
 from tests.cache.engine import Engine, identities
-from tests.cache.kinds import KINDS, POLICIES, SHARING_KINDS, related_tokens, settle
+from tests.cache.kinds import KINDS, OUTCOMES, POLICIES, SHARING_KINDS, related_tokens, settle
 from tests.fuzz.choices import Choices
 from tests.fuzz.targets import target
 from tests.routing import fleets
@@ -112,6 +112,12 @@ class Caller:
     def namespace(self):
         return self.pick(None, None, None, "a")
 
+    def ending(self):
+        return {"outcome": self.pick(*OUTCOMES), "answer_len": self.pick(None, None, 0, 300)}
+
+    def slots_below(self, end):
+        return self.mostly([self.choices.randrange(end) for _ in range(self.choices.randrange(3))])
+
 
 @target()
 def careless_cache(data):
@@ -127,6 +133,7 @@ def careless_cache(data):
         pages = len(tokens) // page_size + (it.choices.random() > 0.9)
         layers = {"window_slots": slots(it.choices.randint(0, pages) * kind.window)}
         layers["state"] = it.choices.choice([next(fresh), None]) if kind.recurrent else None
+        layers |= it.ending()
         nodes.append(cache.insert(it.mostly(tokens), slots(pages), it.namespace(), it.pick(0, 1), after, **layers).node)
 
     def match():
@@ -138,6 +145,9 @@ def careless_cache(data):
         lambda: cache.evict(it.count(), window_tokens=it.pick(0, 0, 3), states=it.pick(0, 0, 1)),
         lambda: locks.append(cache.inc_lock_ref(it.mostly(it.recent(nodes)))),
         lambda: cache.dec_lock_ref(it.recent(nodes)),
+        lambda: cache.invalidate(it.slots_below(next(fresh) + 1)),
+        lambda: cache.count_request(it.mostly(it.recent(nodes)), it.tokens(), it.namespace()),
+        lambda: (it.recent(nodes).slots, nodes.extend(it.recent(nodes).path)),
         lambda: cache.dec_lock_ref(it.recent(nodes), it.mostly(it.recent(locks).to_dec_params())),
         lambda: cache.load_back(it.recent(nodes), slots(it.choices.randrange(5))),
         lambda: transfers.extend(cache.take_transfers()),
@@ -153,20 +163,23 @@ def careless_manager(data):
     it, leases, transfers = Caller(data), [], []
     kind, page_size = it.choices.choice(KINDS), it.choices.randint(1, 2)
     eviction = it.choices.choice(list(POLICIES.values()))
-    manager = kind.manager(40, page_size, eviction, it.choices.randint(1, 6), 24, events=it.choices.random() > 0.5)
+    options = {name: it.choices.random() > 0.5 for name in ("events", "stable_slots")}
+    manager = kind.manager(40, page_size, eviction, it.choices.randint(1, 6), 24, **options)
 
     def acquire():
-        terms = {name: it.count() for name in ("max_cached", "allocate", "headroom") if it.choices.random() > 0.8}
+        names = "max_cached", "allocate", "headroom", "lookahead"
+        terms = {name: it.count() for name in names if it.choices.random() > 0.8}
         leases.append(manager.acquire(it.mostly(it.tokens()), it.namespace(), session=it.pick(None, None, 1), **terms))
 
     def commit():
         lease = it.recent(leases)
         lease.commit(it.choices.choice([lease.length, it.count()]), checkpoint=it.pick(False, kind.recurrent))
 
-    calls = [acquire, commit, lambda: it.recent(leases).release()] * 3
+    calls = [acquire, commit, lambda: it.recent(leases).release(**it.ending())] * 3
     calls += [
         lambda: it.recent(leases).extend(it.pick([0], [1, 0], [])),
-        lambda: it.recent(leases).reserve(it.count()),
+        lambda: it.recent(leases).reserve(it.count(), it.pick(0, 0, 8)),
+        lambda: manager.invalidate(it.slots_below(40)),
         lambda: it.recent(leases).truncate(it.count()),
         lambda: manager.release_session(1),
         lambda: manager.evict(it.count()),

@@ -1,4 +1,4 @@
-from libc.stdint cimport int64_t, uint32_t
+from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from radixlib._core.tree cimport NodeId, Position
 from radixlib.cache._cache.layered cimport LayeredCache
@@ -15,6 +15,7 @@ cdef struct Insertion:
     # What the caller offers
     NodeId start
     const uint32_t* words
+    const uint64_t* wide          # unless NULL, the tokens are these unchecked ids, and `words` is only scratch space
     const uint32_t* slots
     Py_ssize_t pages
     const uint32_t* window_slots  # for the last `window_pages`

@@ -6,6 +6,7 @@ from radixlib._core.ids cimport MAX_LENGTH
 from radixlib._core.kernels cimport mismatch
 from radixlib._core.spans cimport Span, span_append, span_free, span_pack, span_reserve
 from radixlib._core.tree cimport NO_NODE, ROOT
+from radixlib.cache._cache.invalidation cimport descend_into_invalid
 from radixlib.cache._layers.recurrent cimport NO_STATE
 from radixlib.cache._layers.transfers cimport write_through
 from radixlib.cache._store.store cimport CacheNode, Store
@@ -16,7 +17,7 @@ cdef int locate(LayeredCache cache, object namespace, Insertion* insertion) exce
     insertion.base = store.at(insertion.start).link.depth
     if (insertion.base + insertion.pages) * cache.page_size > MAX_LENGTH:
         raise ValueError(f"the prefix would be longer than the limit of {MAX_LENGTH:,} tokens")
-    cdef Position end = store.tree.descend(insertion.start, namespace, insertion.words, insertion.pages)
+    cdef Position end = descend(store, namespace, insertion)
     insertion.reached, insertion.cached_state = end, NO_STATE
     if cache.states is not None and end.depth == insertion.base + insertion.pages:
         if cache.states.ends_match(end.node, end.within):
@@ -25,6 +26,18 @@ cdef int locate(LayeredCache cache, object namespace, Insertion* insertion) exce
         end = store.end_of(store.at(end.node).link.parent)
     insertion.on_device, insertion.cached_pages = end, end.depth - insertion.base
     return 0
+
+
+cdef inline Position descend(Store store, object namespace, const Insertion* insertion) noexcept:
+    cdef Position end
+    if insertion.wide != NULL:
+        return store.tree.descend_wide(insertion.start, namespace, insertion.wide, insertion.pages,
+                                       <uint32_t*>insertion.words)
+    if store.has_invalid_nodes():
+        end = descend_into_invalid(store, insertion.start, namespace, insertion.words, insertion.slots, insertion.pages)
+        if end.node != NO_NODE:
+            return end
+    return store.tree.descend(insertion.start, namespace, insertion.words, insertion.pages)
 
 
 cdef Differences differences(const uint32_t* ours, const uint32_t* theirs, Py_ssize_t count) noexcept:
@@ -127,12 +140,14 @@ cdef NodeId add_leaf(LayeredCache cache, object namespace, const Insertion* inse
         if depth > window_start(insertion):
             span_reserve(&window_slots, min(pages, depth - window_start(insertion)))
         leaf = cache.store.tree.add_leaf(parent, namespace, insertion.words + first * cache.page_size, pages,
-                                         min(insertion.spare_pages, pages // 4))
+                                         min(insertion.spare_pages, pages // 4),
+                                         insertion.wide + first * cache.page_size if insertion.wide != NULL else NULL)
     except BaseException:
         span_free(&slots)
         span_free(&window_slots)
         raise
     cache.store.at(leaf).slots, cache.store.at(leaf).priority = slots, insertion.priority
+    cache.store.at(leaf).invalid = cache.store.at(parent).invalid
     if cache.window is not None:
         cache.window.part(leaf).slots = window_slots
     return leaf

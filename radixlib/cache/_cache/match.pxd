@@ -1,5 +1,6 @@
 from libc.stdint cimport uint32_t
 
+from radixlib._core.ids cimport Ids
 from radixlib._core.tree cimport Position
 from radixlib.cache._cache.layered cimport LayeredCache
 
@@ -10,8 +11,8 @@ cdef struct Found:
     Position host    # the longest that is usable after a load; the same as `device` if there is no longer one
 
 
-# Changes nothing.
-cdef Found find(LayeredCache cache, object namespace, const uint32_t* words, Py_ssize_t pages) noexcept
+# For the first `pages` of `tokens`. Changes nothing, and checks none of `tokens.wide` beyond the match.
+cdef Found find(LayeredCache cache, object namespace, Ids tokens, Py_ssize_t pages) noexcept
 # The longest prefix of `end` that is usable on the device.
 cdef Position usable_on_device(LayeredCache cache, Position end) noexcept
 # Splits so that both usable prefixes, and one that only lacks window KV, end at framed nodes.

@@ -6,9 +6,13 @@ from radixlib.cache._layers.transfers cimport write_through
 from radixlib.cache._store.store cimport Store
 
 
-cdef Found find(LayeredCache cache, object namespace, const uint32_t* words, Py_ssize_t pages) noexcept:
+cdef Found find(LayeredCache cache, object namespace, Ids tokens, Py_ssize_t pages) noexcept:
     cdef Store store = cache.store
-    cdef Position end = store.tree.descend(ROOT, namespace, words, pages)
+    cdef Position end
+    if tokens.wide != NULL:
+        end = store.tree.descend_wide(ROOT, namespace, tokens.wide, pages, tokens.scratch)
+    else:
+        end = store.tree.descend(ROOT, namespace, tokens.data, pages)
     cdef Found found = Found(end, end, end)
     if store.layered:
         while end.node != ROOT and not store.ends_match(end.node, end.within):

@@ -42,6 +42,8 @@ cdef class EventLog(Layer):
         return taken
 
     cdef void arrived(self, NodeId node, Tier tier) noexcept:
+        if store_of(self).at(node).invalid:
+            return
         announced(self, node).tiers |= 1 << tier
         if not self.stale:
             try:
@@ -50,6 +52,8 @@ cdef class EventLog(Layer):
                 give_up(self)
 
     cdef void departing(self, NodeId node, Py_ssize_t pages, Tier tier) noexcept:
+        if store_of(self).at(node).invalid:
+            return
         if pages == self.tree.at(node).length:
             announced(self, node).tiers &= ~(1 << tier)
         if not self.stale:
@@ -57,6 +61,13 @@ cdef class EventLog(Layer):
                 record(self, removed_event(self, node, pages, tier), 2 * pages)
             except MemoryError:
                 give_up(self)
+
+    cdef void invalidating(self, NodeId node) noexcept:
+        """Its pages are announced as gone now, and never again: by the time they go, others may have their hashes."""
+        if announced(self, node).tiers & 1 << DEVICE:
+            self.departing(node, self.tree.at(node).length, DEVICE)
+        if announced(self, node).tiers & 1 << HOST:
+            self.departing(node, self.tree.at(node).length, HOST)
 
     cdef void trimming(self, NodeId node, Py_ssize_t pages) noexcept:
         cdef Py_ssize_t length = self.tree.at(node).length
@@ -86,6 +97,10 @@ cdef class EventLog(Layer):
         cdef NodeId node = self.tree.next_below(ROOT, ROOT, True)
         cdef uint64_t last_hash
         while node != NO_NODE:
+            if store_of(self).at(node).invalid:
+                expect(announced(self, node).tiers == 0, "what is invalid has been announced as gone", node)
+                node = self.tree.next_below(ROOT, node, False)
+                continue
             on_device = announced(self, node).tiers & 1 << DEVICE != 0
             expect(on_device != store_of(self).on_host_only(node), "what is on the device has been announced", node)
             last_hash = hash_before(self, node) + sum_of_terms(self, node, 0, self.tree.at(node).length)

@@ -26,6 +26,7 @@ cdef class Host(Layer):
     cdef Py_ssize_t copied_pages
     cdef Py_ssize_t leaving_pages  # device pages that wait for a write-back
     cdef dict in_flight          # transfers that have not ended, as an ordered set
+    cdef object detached_users   # by host slot, the transfers that outlived a reset and use it; None before the first
     cdef list unsent             # those not yet handed out
 
     # Gives the node host slots to be written, evicting from the host for them. `room` must allow it.

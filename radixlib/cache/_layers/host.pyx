@@ -93,7 +93,7 @@ cdef class Host(Layer):
         self.copied_pages = self.leaving_pages = 0
 
     cdef size_t bytes_used(self) noexcept:
-        return 4 * self.pool.capacity
+        return 4 * self.pool.capacity * (1 if self.detached_users is None else 2)
 
     cdef int check(self) except -1:
         cdef Py_ssize_t copied = 0

@@ -44,6 +44,7 @@ cdef object end_from_outside(Transfer transfer, bint succeeded):
             raise LockError("this transfer has already ended")
         if not transfer.ended:
             end(transfer, succeeded)
+            transfer.store.sweep()
         freed = collect_freed(transfer.store)
         transfer.reported = True
         return freed
@@ -137,9 +138,9 @@ cdef Transfer start_write(Host host, list nodes):
 
 
 cdef void write_through(Host host, NodeId end, Py_ssize_t depth) noexcept:
-    if host.copy_threshold == 0:
-        return
     cdef Store store = store_of(host)
+    if host.copy_threshold == 0 or store.at(end).invalid:
+        return
     cdef bint at_risk = store.on_host_only(end)  # making room must not drop the very path
     if at_risk:
         store.pin(end)
@@ -274,6 +275,8 @@ cdef tuple prepare_reset(Host host):
     while host.unsent:
         end(host.unsent[len(host.unsent) - 1], False)
         host.unsent.pop()
+    if host.in_flight and host.detached_users is None:
+        host.detached_users = numpy.zeros(host.pool.capacity, numpy.int32)
     device, on_host = detached_slots(host)
     for transfer in host.in_flight:
         if not transfer.outlived_reset:
@@ -290,26 +293,28 @@ cdef tuple prepare_reset(Host host):
 cdef void detach_transfers(Host host) noexcept:
     cdef Transfer transfer
     for transfer in host.in_flight:
-        transfer.outlived_reset = True
-
-
-cdef object detached_host_slots(Host host, Transfer excepted):
-    """Each slot once, though two loads may read the same page."""
-    cdef Transfer transfer
-    arrays = [
-        transfer.host_slots for transfer in host.in_flight if transfer.outlived_reset and transfer is not excepted
-    ]
-    return numpy.unique(numpy.concatenate([new_slots(0), *arrays]))
+        if not transfer.outlived_reset:
+            transfer.outlived_reset = True
+            count_users(host, transfer.host_slots, 1)
 
 
 cdef tuple detached_slots(Host host):
     cdef Transfer transfer
     device = [transfer.device_slots for transfer in host.in_flight if transfer.outlived_reset or not transfer.to_host]
-    return device, [detached_host_slots(host, None)]
+    return device, [] if host.detached_users is None else [numpy.flatnonzero(host.detached_users).astype(numpy.int32)]
 
 
-cdef int end_detached(Transfer transfer) except -1:
-    freed = numpy.setdiff1d(transfer.host_slots, detached_host_slots(transfer.host, transfer))
-    transfer.host.pool.give(slots_data(freed), len(freed))
+cdef void end_detached(Transfer transfer) noexcept:
+    count_users(transfer.host, transfer.host_slots, -1)
     transfer.store.pool.give(slots_data(transfer.device_slots), len(transfer.device_slots))
-    return 0
+
+
+cdef void count_users(Host host, object host_slots, int change) noexcept:
+    """Two loads may read the same page, so a slot is free only when the last has ended."""
+    cdef const uint32_t* slots = slots_data(host_slots)
+    cdef uint32_t* users = slots_data(host.detached_users)
+    cdef Py_ssize_t i
+    for i in range(len(host_slots)):
+        users[slots[i]] += change
+        if users[slots[i]] == 0:
+            host.pool.give(&slots[i], 1)

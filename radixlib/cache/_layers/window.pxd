@@ -17,6 +17,12 @@ cdef struct WindowPart:
     # The depths of the eviction candidates below that depend on this node's window KV lie between these, or both are 0.
     int32_t nearest_dependant
     int32_t furthest_dependant
+    # A list of the children that have window KV for every page: only through those can a leaf depend on this node.
+    # ROOT stands for none.
+    NodeId first_full_child
+    NodeId next_full
+    NodeId previous_full
+    NodeId listed_under  # the parent in whose list this node is, plus one; or 0
 
 
 # The "last window" of an end is the `pages` before it, or all of them. `frame` splits a node at its start, which

@@ -111,11 +111,13 @@ cdef class Window(Layer):
 
     cdef void refile(self, NodeId node) noexcept:
         rank(self, node)
+        list_under(self, node, self.tree.at(node).parent if lacking(self, node, 0) == 0 else <NodeId>NO_NODE)
         if is_candidate(store_of(self).at(node)):
             note_dependant(self, node)
 
     cdef void split(self, NodeId upper, NodeId lower) noexcept:
         self.part(upper).is_anchor = self.part(upper).is_matched = False
+        self.part(upper).first_full_child = self.part(upper).listed_under = 0
         self.part(lower).last_use += self.tree.at(upper).length
 
     cdef bint can_merge(self, NodeId upper, NodeId lower) noexcept:
@@ -127,6 +129,8 @@ cdef class Window(Layer):
 
     cdef void merged(self, NodeId upper, NodeId lower) noexcept:
         self.heap.discard(upper)
+        list_under(self, lower, NO_NODE)
+        list_under(self, upper, NO_NODE)
         self.part(lower).last_use -= self.tree.at(upper).length
 
     cdef void trimming(self, NodeId node, Py_ssize_t pages) noexcept:
@@ -137,6 +141,7 @@ cdef class Window(Layer):
             store_of(self).window_pool.give_last(slots, count)
             count_pages(self, node, -count)
         self.heap.discard(node)
+        list_under(self, node, NO_NODE)
 
     cdef void clearing(self) noexcept:
         self.held_pages = self.evictable_pages = 0
@@ -170,6 +175,8 @@ cdef class Window(Layer):
                 part = self.part(node)
                 held += part.slots.length
                 evictable += 0 if part.locks else part.slots.length
+                expect(part.listed_under == (self.tree.at(node).parent + 1) * (lacking(self, node, 0) == 0),
+                       "a node lists its children that have all their window KV", node)
                 expect(part.anchors == anchors[node], "a node counts the last windows that cover it", node)
                 expect(part.locks == 0 or (part.locks > 0 and store_of(self).at(node).pins > 0),
                        "locked window KV has locked full KV", node)
@@ -229,10 +236,40 @@ cdef inline void note_dependant(Window window, NodeId node) noexcept:
         part.furthest_dependant = max(part.furthest_dependant, depth)
 
 
+cdef inline void list_under(Window window, NodeId node, NodeId parent) noexcept:
+    """Put the node in that parent's list of full children, or in none."""
+    cdef WindowPart* part = window.part(node)
+    if part.listed_under == parent + 1:
+        return
+    if part.listed_under:
+        if part.previous_full != ROOT:
+            window.part(part.previous_full).next_full = part.next_full
+        else:
+            window.part(part.listed_under - 1).first_full_child = part.next_full
+        if part.next_full != ROOT:
+            window.part(part.next_full).previous_full = part.previous_full
+    part.listed_under = parent + 1
+    if parent != NO_NODE:
+        part.previous_full, part.next_full = ROOT, window.part(parent).first_full_child
+        if part.next_full != ROOT:
+            window.part(part.next_full).previous_full = node
+        window.part(parent).first_full_child = node
+
+
+cdef inline NodeId next_full_below(Window window, NodeId top, NodeId node, bint enter) noexcept:
+    """Like `Tree.next_below`, through full children only."""
+    if enter and window.part(node).first_full_child != ROOT:
+        return window.part(node).first_full_child
+    while node != top and window.part(node).next_full == ROOT:
+        node = window.tree.at(node).parent
+    return window.part(node).next_full if node != top else <NodeId>NO_NODE
+
+
 cdef void refile_dependants(Window window, NodeId changed, Py_ssize_t first, Py_ssize_t count) noexcept:
     """`changed` has gained or lost `count` pages from depth `first`, so leaves may have become usable or unusable.
 
-    A system prompt can have any number of children, so they are visited only if that may be so for one of them.
+    A system prompt can have any number of children, so they are visited only if that may be so for one of them, and
+    then only those that still have all their own window KV.
     """
     cdef TreeNode* record = window.tree.at(changed)
     cdef WindowPart* part = window.part(changed)
@@ -251,4 +288,4 @@ cdef void refile_dependants(Window window, NodeId changed, Py_ssize_t first, Py_
         in_reach = window.tree.at(node).depth < reach
         if in_reach:
             store_of(window).refile(node)
-        node = window.tree.next_below(changed, node, in_reach)
+        node = next_full_below(window, changed, node, in_reach)

@@ -4,14 +4,14 @@ import numpy
 
 cimport cython
 
-from radixlib._core.ids cimport MAX_LENGTH, copy_slots, new_slots, slots_data
+from radixlib._core.ids cimport copy_slots, new_slots, slots_data
 from radixlib._core.kernels cimport mismatch
 from radixlib._core.spans cimport span_append, span_drop_front, span_free, span_reserve
 from radixlib._core.tree cimport ROOT
 from radixlib.cache._cache.insert cimport Differences, Insertion, apply, compare, locate
 from radixlib.cache._layers.recurrent cimport NO_STATE
-from radixlib.cache._leases.room cimport admit, free_up
-from radixlib.cache._store.slot_pool cimport SlotPool
+from radixlib.cache._leases.room cimport admit, check_room, free_up
+from radixlib.cache._store.slot_pool cimport SlotPool, array_of
 from radixlib.cache._store.store cimport CacheNode, Store
 
 
@@ -23,6 +23,7 @@ cdef Py_ssize_t LIKELY_ANSWER = 512
 cdef class Allocation:
     def __cinit__(self):
         self.state = self.source_state = NO_STATE
+        self.share_limit = NO_LIMIT
 
     def __dealloc__(self):
         free_spans(self)
@@ -51,13 +52,12 @@ cdef class Allocation:
         self.room = max(self.room, room)
         self.most_room = max(self.most_room, room)
 
-    cdef object enlarge(self, Py_ssize_t room, const uint32_t* tokens, Py_ssize_t count):
-        if room > MAX_LENGTH:
-            raise ValueError(f"the lease would be longer than the limit of {MAX_LENGTH:,} tokens")
+    cdef object enlarge(self, Py_ssize_t room, const uint32_t* tokens, Py_ssize_t count, Py_ssize_t headroom):
+        check_room(room)
         cdef Py_ssize_t i, pages = self.slots.length
         cdef Amounts wanted = self.demand(pages, room)
-        if wanted.pages:
-            admit(self.cache, wanted, Amounts(0, 0, 0))
+        if wanted.pages or headroom:
+            admit(self.cache, wanted, Amounts(self.cache.pages_for(headroom), 0, 0))
         added = new_slots(wanted.pages)
         self.make_room(wanted.pages, count)
         if wanted.pages:
@@ -70,11 +70,12 @@ cdef class Allocation:
 
     cdef object commit(self, Py_ssize_t count, bint checkpoint):
         cdef LayeredCache cache = self.cache
-        checkpoint = checkpoint and cache.sharing and count > 0
+        cdef Py_ssize_t depth = min(count // cache.page_size, self.share_limit) if cache.sharing else 0
+        checkpoint = checkpoint and count > 0 and count == depth * cache.page_size
         if count == self.committed and self.source_state != NO_STATE:  # the cache has the state at this point
             checkpoint = False
-        if cache.sharing and (checkpoint or count // cache.page_size > self.shared):
-            changed = share(self, count // cache.page_size, checkpoint)
+        if checkpoint or depth > self.shared:
+            changed = share(self, depth, checkpoint)
         else:
             changed = new_slots(0)
             if count > self.committed:
@@ -84,13 +85,18 @@ cdef class Allocation:
             slide_window(self)
         return changed
 
+    cdef void forget(self, Py_ssize_t count) noexcept:
+        self.tail.length -= max(0, self.length - count)
+        self.committed, self.length = min(self.committed, count), min(self.length, count)
+        self.room = min(self.room, count)
+
     cdef void rewind(self, Py_ssize_t count) noexcept:
         cdef Amounts freed = self.beyond(count)
         give_from_end(&self.slots, self.cache.store.pool, freed.pages)
         give_from_end(&self.window, self.cache.store.window_pool, freed.window_pages)
-        self.tail.length -= max(0, self.length - count)
-        self.committed, self.length = min(self.committed, count), min(self.length, count)
-        self.room = min(self.room, count)
+        self.forget(count)
+        if self.slots.length <= self.share_limit:
+            self.share_limit = NO_LIMIT
 
     cdef Amounts beyond(self, Py_ssize_t count) noexcept:
         cdef Py_ssize_t pages = max(0, <Py_ssize_t>self.slots.length - self.cache.pages_for(count))
@@ -121,6 +127,15 @@ cdef class Allocation:
             self.cache.states.change_locks(self.node, -1)
         self.cache.let_go(self.node)
 
+    cdef void drop_copies(self) noexcept:
+        cdef Store store = self.cache.store
+        if self.copies.length:
+            give_from_end(&self.copies, store.pool, self.copies.length)
+            store.gather(store.end_of(self.node), 0, self.slots.data)
+        if self.window_copies.length:
+            free_window_copies(self, self.shared)
+            self.cache.window.gather(store.end_of(self.node), first_in_window(self), self.window.data)
+
     cdef void vacate(self) noexcept:
         cdef LayeredCache cache = self.cache
         cdef uint32_t state = self.state
@@ -139,7 +154,9 @@ cdef class Allocation:
     cdef tuple own_slots(self):
         cdef Amounts own = self.beyond(self.shared * self.cache.page_size)
         states = numpy.array([self.state] if self.state != NO_STATE else [], numpy.int32)
-        return copy_of_end(&self.slots, own.pages), copy_of_end(&self.window, own.window_pages), states
+        slots = numpy.concatenate([copy_of_end(&self.slots, own.pages), array_of(&self.copies)])
+        window = numpy.concatenate([copy_of_end(&self.window, own.window_pages), array_of(&self.window_copies)[1::2]])
+        return slots, window, states
 
 
 @cython.final
@@ -160,7 +177,7 @@ cdef class Session:
         if cache.states is not None and not (same == parked.committed and parked.state_is_current()):
             return 0
         if cache.window is not None:
-            if parked.slots.length - parked.window.length > cache.window.start_before(same // cache.page_size):
+            if first_in_window(parked) > cache.window.start_before(same // cache.page_size):
                 return 0
         return same
 
@@ -170,6 +187,8 @@ cdef void free_spans(Allocation allocation) noexcept:
     span_free(&allocation.slots)
     span_free(&allocation.window)
     span_free(&allocation.scratch)
+    span_free(&allocation.copies)
+    span_free(&allocation.window_copies)
 
 
 cdef inline void take_into(Span* row, SlotPool pool, Py_ssize_t count) noexcept:
@@ -192,6 +211,8 @@ cdef bint can_donate_state(Allocation allocation) noexcept:
     """Only a state that is certain to stand at the node's end may be shared."""
     if allocation.node == ROOT or allocation.source_state != NO_STATE or not allocation.state_is_current():
         return False
+    if allocation.share_limit != NO_LIMIT:
+        return False
     at_node = allocation.committed == allocation.shared * allocation.cache.page_size
     return at_node and allocation.cache.states.slot_at(allocation.node) == NO_STATE
 
@@ -202,15 +223,29 @@ cdef void release_source_state(Allocation allocation) noexcept:
         allocation.source_state = NO_STATE
 
 
+cdef inline Py_ssize_t first_in_window(Allocation allocation) noexcept:
+    return <Py_ssize_t>allocation.slots.length - <Py_ssize_t>allocation.window.length
+
+
+cdef void free_window_copies(Allocation allocation, Py_ssize_t before) noexcept:
+    cdef Span* pairs = &allocation.window_copies
+    cdef Py_ssize_t i = 0
+    while i < pairs.length and pairs.data[i] < before:
+        allocation.cache.store.window_pool.give(&pairs.data[i + 1], 1)
+        i += 2
+    span_drop_front(pairs, i)
+
+
 cdef void slide_window(Allocation allocation) noexcept:
     """Forget the window pages that no later token reads. Shared ones are the tree's, and unlocked by now."""
     cdef LayeredCache cache = allocation.cache
     cdef Py_ssize_t first_kept = cache.window.start_before(allocation.committed // cache.page_size)
-    cdef Py_ssize_t count = first_kept - (<Py_ssize_t>allocation.slots.length - <Py_ssize_t>allocation.window.length)
-    if count > 0:
-        if not cache.sharing:
-            cache.store.window_pool.give(allocation.window.data, count)
-        span_drop_front(&allocation.window, count)
+    cdef Py_ssize_t first = first_in_window(allocation), first_own = max(first, allocation.shared)
+    if first_kept > first_own:
+        cache.store.window_pool.give(allocation.window.data + (first_own - first), first_kept - first_own)
+    if first_kept > first:
+        free_window_copies(allocation, first_kept)
+        span_drop_front(&allocation.window, first_kept - first)
 
 
 cdef object share(Allocation allocation, Py_ssize_t depth, bint checkpoint):
@@ -221,7 +256,7 @@ cdef object share(Allocation allocation, Py_ssize_t depth, bint checkpoint):
     cdef uint32_t* slots = allocation.slots.data + base
     cdef uint32_t* window = NULL
     cdef Insertion insertion
-    insertion.start, insertion.words = allocation.node, allocation.tail.data
+    insertion.start, insertion.words, insertion.wide = allocation.node, allocation.tail.data, NULL
     insertion.slots, insertion.pages = slots, pages
     insertion.priority, insertion.state, insertion.window_pages = allocation.priority, NO_STATE, 0
     insertion.spare_pages = cache.pages_for(LIKELY_ANSWER)
@@ -238,11 +273,17 @@ cdef object share(Allocation allocation, Py_ssize_t depth, bint checkpoint):
     cdef uint32_t* kept = allocation.scratch.data
     cdef uint32_t* kept_window = kept + insertion.cached_pages
     compare(cache, &insertion, kept, kept_window)
-    changed = new_slots(insertion.duplicates.count)
+    changed = new_slots(0 if allocation.stable else insertion.duplicates.count)
+    if allocation.stable:
+        span_reserve(&allocation.copies, insertion.duplicates.count)
+        span_reserve(&allocation.window_copies, 2 * insertion.window_duplicates.count)
     cdef NodeId node = apply(cache, allocation.namespace, &insertion)
 
-    swap_duplicates(slots, kept, insertion.duplicates, store.pool, slots_data(changed), base)
-    swap_duplicates(window, kept_window, insertion.window_duplicates, store.window_pool, NULL, 0)
+    if allocation.stable:
+        keep_duplicates(allocation, &insertion, kept, kept_window)
+    else:
+        swap_duplicates(slots, kept, insertion.duplicates, store.pool, slots_data(changed), base)
+        swap_duplicates(window, kept_window, insertion.window_duplicates, store.window_pool, NULL, 0)
     release_source_state(allocation)
     cache.hold(node)
     cache.let_go(allocation.node)
@@ -255,6 +296,19 @@ cdef object share(Allocation allocation, Py_ssize_t depth, bint checkpoint):
         allocation.grow(allocation.room, NULL, 0)
     join_nodes(allocation, base)
     return changed
+
+
+cdef void keep_duplicates(Allocation allocation, const Insertion* insertion, const uint32_t* kept,
+                          const uint32_t* kept_window) noexcept:
+    cdef uint32_t pair[2]
+    cdef Py_ssize_t i
+    for i in range(insertion.duplicates.first, insertion.duplicates.end):
+        if insertion.slots[i] != kept[i]:
+            span_append(&allocation.copies, &insertion.slots[i], 1)
+    for i in range(insertion.window_duplicates.first, insertion.window_duplicates.end):
+        if insertion.window_slots[i] != kept_window[i]:
+            pair[0], pair[1] = insertion.base + i, insertion.window_slots[i]
+            span_append(&allocation.window_copies, pair, 2)
 
 
 cdef void swap_duplicates(uint32_t* row, const uint32_t* kept, Differences differences, SlotPool pool,

@@ -10,6 +10,7 @@ cdef struct Terms:
     int64_t priority
     int64_t max_cached
     int64_t allocate
+    int64_t lookahead
     int64_t headroom
     bint count
 
@@ -22,13 +23,18 @@ cdef class LeaseTable:
     cdef dict sessions
     cdef list put_off     # (allocation, session) or (None, session): releases that came in the middle of another call
     cdef int64_t resets
+    cdef bint stable_slots
 
     cdef int enter(self) except -1
     # For the tokens in `cache.tokens`. Sets `branch_len`.
     cdef Allocation acquire(self, object namespace, Terms terms, Session session, Py_ssize_t* branch_len)
+    # A lease's release: it tells the eviction order how the turn ended.
+    cdef void finish(self, Allocation allocation, Session session) noexcept
     cdef void release(self, Allocation allocation, Session session) noexcept
     cdef void end_session(self, Session session) noexcept
     cdef Py_ssize_t load_back(self, object namespace) except -1
+    # `listed` is an int32 array of slots.
+    cdef int invalidate(self, object listed) except -1
     cdef int reset(self) except -1
     cdef int check(self) except -1
 

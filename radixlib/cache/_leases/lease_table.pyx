@@ -1,21 +1,27 @@
 """Admitting and releasing a manager's requests."""
 
+import numpy
+
 cimport cython
 from libc.stdint cimport uint32_t
 
-from radixlib._core.ids cimport new_slots, slots_data
+from radixlib._core.ids cimport copy_slots, new_slots, slots_data
+from radixlib._core.tree cimport ROOT, NodeId
+from radixlib.cache._cache.invalidation cimport first_listed, mark_invalid
 from radixlib.cache._cache.layered cimport Amounts
-from radixlib.cache._cache.match cimport Found, cut_ends, find, note_missed_window, refresh
+from radixlib.cache._cache.match cimport Found, cut_ends, find, note_missed_window, refresh, usable_on_device
 from radixlib.cache._layers.recurrent cimport NO_STATE
 from radixlib.cache._layers.transfers cimport detached_slots, device_depth, start_load
-from radixlib.cache._leases.room cimport admit, free_up, taken_by_holding
+from radixlib.cache._leases.allocation cimport NO_LIMIT
+from radixlib.cache._leases.room cimport admit, available, check_room, free_up, taken_by_holding
 from radixlib.cache._store.store cimport Store
+from radixlib.cache._store.turns cimport end_turn
 
 
 @cython.final
 cdef class LeaseTable:
-    def __cinit__(self, LayeredCache cache not None):
-        self.cache = cache
+    def __cinit__(self, LayeredCache cache not None, bint stable_slots):
+        self.cache, self.stable_slots = cache, stable_slots
         self.allocations, self.sessions, self.put_off = set(), {}, []
 
     cdef int enter(self) except -1:
@@ -25,14 +31,18 @@ cdef class LeaseTable:
             if allocation is None:
                 self.end_session(session)
             elif allocation in self.allocations:
-                self.release(allocation, session)
+                self.finish(allocation, session)
         return 0
 
     cdef Allocation acquire(self, object namespace, Terms terms, Session session, Py_ssize_t* branch_len):
         cdef LayeredCache cache = self.cache
         cdef Py_ssize_t limit = max(0, min(cache.tokens.length - 1, terms.max_cached)), resumed = 0
-        cdef Found found = find(cache, namespace, cache.tokens.data, limit // cache.page_size)
+        cdef Found found = find(cache, namespace, cache.tokens, limit // cache.page_size)
         cdef Allocation allocation, parked = session.parked if session is not None else None
+        if parked is None and ends_at_last_state(cache, found.device.node):
+            found.device = usable_on_device(cache, cache.store.end_of(cache.store.at(found.device.node).link.parent))
+        cache.tokens.narrow(found.device.depth * cache.page_size if parked is None and cache.store.order.ignores_tokens
+                            else 0)
         found.host = found.device  # a lease uses nothing that is on the host only
         branch_len[0] = found.kv.depth * cache.page_size
         if parked is not None:
@@ -42,7 +52,7 @@ cdef class LeaseTable:
             found.device = found.host = cache.store.end_of(allocation.node)
         else:
             allocation = begin(self, &found, namespace, terms, session)
-        allocation.priority = terms.priority
+        allocation.priority, allocation.prompt_len = terms.priority, allocation.length
         if session is not None:
             session.parked, session.in_turn = None, True
         refresh(cache, &found, namespace, cache.tokens.data, cache.tokens.length // cache.page_size, terms.count)
@@ -50,14 +60,24 @@ cdef class LeaseTable:
             cache.count_request(allocation.length, allocation.committed)
         return allocation
 
+    cdef void finish(self, Allocation allocation, Session session) noexcept:
+        if allocation.ending.answer_len < 0 and allocation.length > allocation.prompt_len:
+            allocation.ending.answer_len = allocation.length - allocation.prompt_len
+        end_turn(self.cache.store, allocation.node, allocation.ending)
+        self.release(allocation, session)
+
     cdef void release(self, Allocation allocation, Session session) noexcept:
-        if session is None or session.ended:
-            allocation.let_go()
-            allocation.vacate()
-            self.allocations.discard(allocation)
-        else:
+        allocation.drop_copies()
+        if session is not None and not session.ended:
             allocation.rewind(allocation.committed)
-            session.parked, session.in_turn = allocation, False
+            session.in_turn = False
+            if allocation.share_limit == NO_LIMIT:
+                session.parked = allocation
+                return
+        allocation.let_go()
+        allocation.vacate()
+        self.allocations.discard(allocation)
+        self.cache.store.sweep()
 
     cdef void end_session(self, Session session) noexcept:
         session.ended = True
@@ -68,11 +88,40 @@ cdef class LeaseTable:
     cdef Py_ssize_t load_back(self, object namespace) except -1:
         cdef LayeredCache cache = self.cache
         cdef Py_ssize_t pages = max(0, cache.tokens.length - 1) // cache.page_size
-        cdef Found found = find(cache, namespace, cache.tokens.data, pages)
+        cdef Found found = find(cache, namespace, cache.tokens, pages)
+        cache.tokens.check_wide(found.kv.depth * cache.page_size)
         if found.host.depth > found.device.depth and cache.host.part(found.host.node).loads == 0:
             load(cache, &found)
             refresh(cache, &found, namespace, cache.tokens.data, pages, False)
         return (found.host.depth - found.device.depth) * cache.page_size
+
+    cdef int invalidate(self, object listed) except -1:
+        cdef Store store = self.cache.store
+        cdef Allocation allocation
+        cdef Session session
+        cdef Py_ssize_t depth
+        cdef list limits = [], suspects = [listed]
+        listed = numpy.unique(listed)
+        for allocation in self.allocations:
+            depth = first_listed(&allocation.slots, listed)
+            if depth < allocation.slots.length:
+                limits.append((allocation, depth))
+            if depth < allocation.shared:  # it may be the lease's own copy, from which it computed pages of the tree
+                suspects.append(copy_slots(allocation.slots.data + depth, allocation.shared - depth))
+        cdef list idle = [each for each in self.sessions.values() if (<Session>each).parked is not None]
+        mark_invalid(store, numpy.unique(numpy.concatenate(suspects)))
+
+        for allocation, depth in limits:
+            allocation.share_limit = min(allocation.share_limit, depth)
+        for allocation in self.allocations:
+            if store.at(allocation.node).invalid:
+                allocation.share_limit = 0
+        for session in idle:
+            if session.parked.share_limit != NO_LIMIT:
+                self.release(session.parked, None)
+                session.parked = None
+        store.sweep()
+        return 0
 
     cdef int reset(self) except -1:
         self.cache.reset()
@@ -94,8 +143,18 @@ cdef class LeaseTable:
         return 0
 
 
-cdef inline Py_ssize_t first_room(LayeredCache cache, Py_ssize_t cached, Terms terms) noexcept:
-    return cached + min(cache.tokens.length - cached, terms.allocate)
+cdef inline bint ends_at_last_state(LayeredCache cache, NodeId end) noexcept:
+    """A lease needs a state of its own, so it cannot also start from the only one that can be had."""
+    if cache.states is None or end == ROOT:
+        return False
+    return cache.states.part(end).locks == 0 and available(cache).states == 1
+
+
+cdef inline Py_ssize_t first_room(LayeredCache cache, Py_ssize_t cached, Terms terms) except -1:
+    cdef Py_ssize_t room = cached + min(cache.tokens.length - cached, terms.allocate) + terms.lookahead
+    if terms.lookahead:
+        check_room(room)
+    return room
 
 
 cdef inline Amounts less(Amounts a, Amounts b) noexcept:
@@ -108,7 +167,7 @@ cdef Allocation begin(LeaseTable table, Found* found, object namespace, Terms te
     cdef Allocation allocation = Allocation(), parked = session.parked if session is not None else None
     cdef Py_ssize_t pages = found.device.depth, cached = pages * cache.page_size
     cdef Py_ssize_t room = first_room(cache, cached, terms)
-    allocation.cache, allocation.namespace = cache, namespace
+    allocation.cache, allocation.namespace, allocation.stable = cache, namespace, table.stable_slots
     cdef Amounts aside, wanted = allocation.demand(pages, room)
     if parked is not None:
         parked.let_go()

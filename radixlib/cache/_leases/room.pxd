@@ -7,6 +7,8 @@ cdef Amounts available(LayeredCache cache) noexcept
 # What stops being evictable once a lease holds `end`.
 cdef Amounts taken_by_holding(LayeredCache cache, Position end) noexcept
 
+# Raises ValueError if a lease may not have room for so many tokens.
+cdef int check_room(Py_ssize_t room) except -1
 # Raises CapacityError unless `wanted` can be had, with `aside` of what is available left untouched. Then runs the
 # policy's callbacks if it will take an eviction. Changes nothing.
 cdef int admit(LayeredCache cache, Amounts wanted, Amounts aside) except -1

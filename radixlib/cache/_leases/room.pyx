@@ -1,5 +1,6 @@
 """Whether a manager has room, and making it."""
 
+from radixlib._core.ids cimport MAX_LENGTH
 from radixlib._core.tree cimport ROOT
 from radixlib.cache._layers.recurrent cimport NO_STATE
 from radixlib.cache._store.store cimport Store
@@ -29,6 +30,12 @@ cdef Amounts taken_by_holding(LayeredCache cache, Position end) noexcept:
             amounts.pages += end.within
         end = store.end_of(store.at(end.node).link.parent)
     return amounts
+
+
+cdef int check_room(Py_ssize_t room) except -1:
+    if room > MAX_LENGTH:
+        raise ValueError(f"the lease would be longer than the limit of {MAX_LENGTH:,} tokens")
+    return 0
 
 
 cdef int admit(LayeredCache cache, Amounts wanted, Amounts aside) except -1:

@@ -1,5 +1,7 @@
 from typing import final
 
+from radixlib._types import Slots
+
 @final
 class Node:
     @property
@@ -14,3 +16,7 @@ class Node:
     def last_access(self) -> int: ...
     @property
     def created(self) -> int: ...
+    @property
+    def slots(self) -> Slots: ...
+    @property
+    def path(self) -> tuple[Node, ...]: ...

@@ -3,6 +3,8 @@
 cimport cython
 
 from radixlib._core.arguments cimport brief
+from radixlib._core.ids cimport new_slots, slots_data
+from radixlib._core.tree cimport ROOT
 from radixlib.cache._store.store cimport CacheNode
 
 from radixlib.errors import StaleNodeError
@@ -53,6 +55,26 @@ cdef class Node:
         """The logical time of the insert that stored this node."""
         return snapshot(self).created
 
+    @property
+    def slots(self):
+        """The device slots from the root to this end, one a page, as far as they are on the device. A copy."""
+        cdef bint entered = enter(self)
+        try:
+            return slots_up_to(self.store, resolve(self.store, self, "node"))
+        finally:
+            if entered:
+                self.store.mutex.release()
+
+    @property
+    def path(self):
+        """The nodes from below the root down to this one. A later split adds nodes to it."""
+        cdef bint entered = enter(self)
+        try:
+            return path_to(self.store, resolve(self.store, self, "node"))
+        finally:
+            if entered:
+                self.store.mutex.release()
+
     def __eq__(self, other):
         if not isinstance(other, Node):
             return NotImplemented
@@ -68,19 +90,40 @@ cdef class Node:
             return "Node(stale)"
 
 
-cdef CacheNode snapshot(Node handle) except *:
-    cdef Store store = handle.store
-    if store is None:
+cdef bint enter(Node handle) except -1:
+    """Returns whether it took the mutex: an eviction policy reads nodes from inside the cache's own call."""
+    if handle.store is None:
         raise StaleNodeError("this Node belongs to no cache")
-    # An eviction policy reads nodes from inside the cache's own call.
-    cdef bint outside = not store.mutex.held_by_me()
-    if outside:
-        store.mutex.acquire()
+    if handle.store.mutex.held_by_me():
+        return False
+    handle.store.mutex.acquire()
+    return True
+
+
+cdef CacheNode snapshot(Node handle) except *:
+    cdef bint entered = enter(handle)
     try:
-        return store.at(resolve(store, handle, "node"))[0]
+        return handle.store.at(resolve(handle.store, handle, "node"))[0]
     finally:
-        if outside:
-            store.mutex.release()
+        if entered:
+            handle.store.mutex.release()
+
+
+cdef object slots_up_to(Store store, NodeId node):
+    while store.on_host_only(node):
+        node = store.at(node).link.parent
+    slots = new_slots(store.at(node).link.depth)
+    store.gather(store.end_of(node), 0, slots_data(slots))
+    return slots
+
+
+cdef tuple path_to(Store store, NodeId node):
+    cdef list handles = []
+    while node != ROOT:
+        handles.append(handle_on(store, node))
+        node = store.at(node).link.parent
+    handles.reverse()
+    return tuple(handles)
 
 
 cdef Node handle_on(Store store, NodeId node):

@@ -14,6 +14,13 @@ cdef enum Tier:
     HOST = 1
 
 
+cdef enum Outcome:
+    UNKNOWN_OUTCOME = 0
+    TOOL_CALL = 1
+    END_OF_TURN = 2
+    END_OF_CONVERSATION = 3
+
+
 # A tree symbol is one page, so every length and depth in the compiled cache is in pages.
 cdef struct CacheNode:
     TreeNode link
@@ -27,6 +34,7 @@ cdef struct CacheNode:
     int32_t pins             # its own locks, leases and transfers, plus one for each pinned child
     int32_t device_children
     uint32_t departures      # times it has left the device, which voids handles on its device pages
+    bint invalid             # no match finds it, and it goes once it is unpinned; so is all below it
 
 
 # Data and logic that ride on the nodes. Hooks cannot fail, and run before the change they announce unless noted.
@@ -49,6 +57,8 @@ cdef class Layer:
     cdef void departing(self, NodeId node, Py_ssize_t pages, Tier tier) noexcept
     # The node's last `pages`, perhaps all, leave the tree.
     cdef void trimming(self, NodeId node, Py_ssize_t pages) noexcept
+    # The node is about to become invalid. Children are announced before parents.
+    cdef void invalidating(self, NodeId node) noexcept
     cdef void clearing(self) noexcept
     # Whether a match may end `within` pages into the node.
     cdef bint ends_match(self, NodeId node, Py_ssize_t within) noexcept
@@ -57,9 +67,10 @@ cdef class Layer:
 
 
 # Decides which leaf leaves the device next. Of a layer's hooks it gets `arrived` and `departing` for the device only,
-# and neither `refile` nor `ends_match`.
+# and none of `refile`, `invalidating` and `ends_match`.
 cdef class Order(Layer):
     cdef bint runs_user_code
+    cdef bint ignores_tokens  # `requested` does not read `words`, so 64-bit input need not be narrowed for it
 
     # Like `refile`. A candidate is an unpinned device leaf.
     cdef void file(self, NodeId node, bint candidate) noexcept
@@ -67,6 +78,9 @@ cdef class Order(Layer):
     cdef void used(self, NodeId node, bint credited) noexcept
     # Once a request, with all its `pages`, before its match refreshes the path to `end`.
     cdef void requested(self, NodeId end, object namespace, const uint32_t* words, Py_ssize_t pages) noexcept
+    # Once a turn, when it ends. Its cached path ends at `end`, which may be the root and is refiled afterwards.
+    # `answer_len` is in tokens, as the caller counts them, or -1 if unknown.
+    cdef void ended(self, NodeId end, Outcome outcome, Py_ssize_t answer_len) noexcept
     # Runs users' callbacks. Called before a call that may evict has changed anything.
     cdef int consult(self) except -1
     # At the start of each eviction.
@@ -95,6 +109,9 @@ cdef class Store:
     cdef Py_ssize_t idle_host_pages  # on the host only, and not pinned
     cdef int64_t evicted_pages
     cdef Span trail             # see `trace`
+    # Both None until the first invalidation
+    cdef Heap hidden            # the invalid nodes that were cut off from their parents
+    cdef Heap garbage           # the invalid nodes that have neither pins nor children
 
     # Where freed slots go. A manager's pools keep them; otherwise they wait for the next EvictResult.
     cdef bint managed
@@ -129,6 +146,8 @@ cdef class Store:
     cdef void demote(self, NodeId node) noexcept
     # The last `pages` of an unpinned, childless node leave the tree.
     cdef void drop(self, NodeId node, Py_ssize_t pages) noexcept
+    # Drops every invalid node that is not pinned, and returns the device pages. The pool must have room for them.
+    cdef Py_ssize_t sweep(self) noexcept
     cdef void clear(self) noexcept
     # The device slots of every node, as arrays.
     cdef list slot_arrays(self)
@@ -142,6 +161,9 @@ cdef class Store:
 
     cdef inline bint on_host_only(self, NodeId node) noexcept:
         return self.at(node).slots.length == 0 and self.tree.at(node).length != 0
+
+    cdef inline bint has_invalid_nodes(self) noexcept:
+        return self.hidden is not None and self.hidden.size != 0
 
     cdef inline int64_t tick(self) noexcept:
         self.clock += 1

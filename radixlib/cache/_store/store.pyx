@@ -35,6 +35,9 @@ cdef class Layer:
     cdef void trimming(self, NodeId node, Py_ssize_t pages) noexcept:
         pass
 
+    cdef void invalidating(self, NodeId node) noexcept:
+        pass
+
     cdef void clearing(self) noexcept:
         pass
 
@@ -56,6 +59,9 @@ cdef class Order(Layer):
         pass
 
     cdef void requested(self, NodeId end, object namespace, const uint32_t* words, Py_ssize_t pages) noexcept:
+        pass
+
+    cdef void ended(self, NodeId end, Outcome outcome, Py_ssize_t answer_len) noexcept:
         pass
 
     cdef int consult(self) except -1:
@@ -116,6 +122,11 @@ cdef class Store:
             for layer in self.layers:
                 (<Layer>layer).refile(node)
         self.order.file(node, candidate)
+        if record.invalid:
+            if is_garbage(record):
+                self.garbage.put(node, 0, node)
+            else:
+                self.garbage.discard(node)
 
     cdef bint ends_match(self, NodeId node, Py_ssize_t within) noexcept:
         for layer in self.layers:
@@ -135,6 +146,9 @@ cdef class Store:
         record.own_locks = 0
         record.pins = record.pins > 0
         record.device_children = record.slots.length > 0
+        if record.invalid and self.hidden.holds(lower):
+            self.hidden.remove(lower)
+            self.hidden.put(upper, 0, upper)
         self.order.split(upper, lower)
         if self.layered:
             for layer in self.layers:
@@ -160,7 +174,7 @@ cdef class Store:
             return False
         if upper.hit_count != lower.hit_count or upper.priority != lower.priority or self.on_host_only(node):
             return False
-        if not self.order.can_merge(parent, node):
+        if lower.invalid or not self.order.can_merge(parent, node):
             return False
         for layer in self.layers:
             if not (<Layer>layer).can_merge(parent, node):
@@ -244,8 +258,20 @@ cdef class Store:
         self.order.trimming(node, pages)
         if survivor != node:
             self.order.file(node, False)
+            if record.invalid:
+                self.hidden.discard(node)
+                self.garbage.discard(node)
         self.tree.trim(node, pages)
         self.refile(survivor)
+
+    cdef Py_ssize_t sweep(self) noexcept:
+        cdef Py_ssize_t before = self.device_pages
+        cdef NodeId node
+        while self.has_invalid_nodes() and self.garbage.size:
+            node = self.garbage.first()
+            self.drop(node, self.tree.at(node).length)
+        self.evicted_pages -= before - self.device_pages  # they did not go for lack of room
+        return before - self.device_pages
 
     cdef void clear(self) noexcept:
         self.order.clearing()
@@ -278,6 +304,10 @@ cdef class Store:
         for layer in self.layers:
             (<Layer>layer).check()
         return 0
+
+
+cdef inline bint is_garbage(const CacheNode* record) noexcept:
+    return record.invalid and record.pins == 0 and record.link.first_child == NO_NODE
 
 
 cdef inline Py_ssize_t change_pins(Store store, NodeId node, int change) noexcept:
@@ -328,6 +358,10 @@ cdef int check_node(Store store, NodeId node) except -1:
     expect(record.device_children == on_device, "a node counts its children on the device", node)
     expect(not (on_device and store.on_host_only(node)), "the parent of a device node is on the device", node)
     expect(0 <= record.own_locks <= record.pins - pinned, "a lock covers the node and its ancestors", node)
+    if store.hidden is not None and node != ROOT:
+        expect(record.invalid == (store.hidden.holds(node) or store.at(record.link.parent).invalid),
+               "what is below an invalid node is invalid", node)
+        expect(store.garbage.holds(node) == is_garbage(record), "unlocked invalid leaves are listed", node)
     if node != ROOT:
         candidate = is_candidate(record)
         matchable = store.ends_match(node, record.link.length)

@@ -10,7 +10,7 @@ from radixlib.cache._store.store cimport CacheNode, Store
 cdef class HeapOrder(Order):
     cdef int attach(self, Store store) except -1:
         Order.attach(self, store)
-        self.heap = self.tree.new_heap()
+        self.heap, self.ignores_tokens = self.tree.new_heap(), True
         return 0
 
     cdef void merged(self, NodeId upper, NodeId lower) noexcept:
