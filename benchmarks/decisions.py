@@ -53,7 +53,8 @@ SETTINGS = [
     Setting("chat", 2, kind="split"),
     Setting("synthetic", 1.6),
     Setting("agents", 2.2),
-    Setting("agents", 0.9, 500_000),
+    Setting("agents", 1, 500_000),  # their contexts nearly fill the fleet
+    Setting("agents", 1.4, 500_000),  # they outgrow it
     Setting("rag", 1.5, 500_000),
     Setting("rag", 2.2, 500_000),
     Setting("chat", 1.3, kind="mixed"),
