@@ -1,0 +1,130 @@
+"""The server's own flags. The rest of a launch line is the router's."""
+
+import argparse
+import math
+import os
+from collections.abc import Callable, Sequence
+
+DEFAULT_MAX_IN_FLIGHT = 4096
+DESCRIPTION = """\
+Route OpenAI, Anthropic and SGLang requests to the engine that will answer soonest.
+
+Workers and policies come from --config, or from the flags of SGLang's gateway:
+  --worker-urls URL...                    engines that do both prefill and decode
+  --prefill URL [PORT], --decode URL      split pools; repeat each for every worker
+  --policy NAME                           least_delay unless given
+A gateway flag that has no effect here is named in a warning."""
+
+
+def number(kind: Callable[[str], float], least: float, most: float = math.inf) -> Callable[[str], float]:
+    def parse(word: str) -> float:
+        try:
+            if least <= (value := kind(word)) <= most and value < math.inf:
+                return value
+        except ValueError:
+            pass
+        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most:,}"
+        raise argparse.ArgumentTypeError(f"must be a {'whole ' * (kind is int)}number {bounds}, not {word!r}")
+
+    return parse
+
+
+SECONDS = number(float, 0.001)
+COUNT = number(int, 1)
+PORT = number(int, 0, 65535)
+
+# Each row: the flag, how to read its value (None for a switch), its default, and its help.
+Flag = tuple[str, Callable[[str], object] | None, object, str]
+FLAGS: dict[str, list[Flag]] = {
+    "fleet": [
+        ("config", str, None, "a TOML or JSON file of workers and policies, read again on SIGHUP"),
+        ("capacity", number(int, 1, 2**40), None, "each worker's KV cache in tokens, in place of what it reports"),
+        ("media-tokens", number(int, 4, 2**16), 900, "the tokens that an image, a sound or a file counts for"),
+        ("routing-key-headers", str, ["X-SMG-Routing-Key"], "the headers that hold a session's key"),
+        ("kv-events-port", PORT, None, "follow KV events, which each worker publishes on this port of its host"),
+        ("kv-replay-port", PORT, None, "the port at which each worker replays KV events"),
+        ("dp-aware", None, False, "always on: each data-parallel rank is a worker"),
+    ],
+    "clients": [
+        ("host", str, "127.0.0.1", "the address to listen on"),
+        ("port", PORT, 30000, "the port to listen on; 0 picks a free one"),
+        ("api-key", str, None, "required of clients, and sent to workers; RADIXLIB_API_KEY also sets it"),
+        ("max-payload-size", COUNT, 32 * 2**20, "bytes in a request's body; more gets 413"),
+        ("max-concurrent-requests", number(int, -1), DEFAULT_MAX_IN_FLIGHT, "more get 429; 0 is no limit"),
+        ("shutdown-grace-period-secs", number(float, 0), 180, "how long open requests may go on after SIGTERM"),
+        ("log-level", str.lower, "info", "debug, info, warn or error"),
+    ],
+    "timeouts and retries": [
+        ("request-timeout-secs", SECONDS, 1800, "the longest that a whole request may take"),
+        ("token-timeout-secs", SECONDS, 300, "the longest wait for a stream's first token, and for each later chunk"),
+        ("retry-max-retries", number(int, 0), 5, "attempts in all, the first included"),
+        ("retry-initial-backoff-ms", number(float, 0), 50, "the first wait before a worker is asked a second time"),
+        ("retry-backoff-multiplier", number(float, 1), 1.5, "how much each such wait grows"),
+        ("retry-max-backoff-ms", number(float, 0), 30_000, "the longest such wait"),
+        ("retry-jitter-factor", number(float, 0, 1), 0.2, "the share by which a wait varies at random"),
+        ("disable-retries", None, False, "make one attempt only"),
+    ],
+    "watching workers": [
+        ("health-check-endpoint", str, "/health", "the path to probe"),
+        ("health-check-interval-secs", SECONDS, 10, "the time between two probes"),
+        ("health-check-timeout-secs", SECONDS, 5, "how long a probe may take"),
+        ("health-failure-threshold", COUNT, 3, "failed probes in a row that take a worker out"),
+        ("health-success-threshold", COUNT, 2, "good probes in a row that put it back"),
+        ("disable-health-check", None, False, "never take a worker out for its probes"),
+        ("load-monitor-interval", SECONDS, 5, "seconds between two readings of a worker's models and load"),
+        ("disable-load-monitoring", None, False, "do not use the load that workers report"),
+    ],
+}
+LOG_LEVELS = {"trace": "DEBUG", "debug": "DEBUG", "info": "INFO", "warn": "WARNING", "error": "ERROR"}
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="radixlib serve",
+        usage="%(prog)s (--worker-urls URL... | --config FILE) [options]",
+        description=DESCRIPTION,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    for title, flags in FLAGS.items():
+        group = parser.add_argument_group(title)
+        for name, kind, default, text in flags:
+            if kind is None:
+                group.add_argument(f"--{name}", action="store_true", help=text)
+            else:
+                text += "" if default is None else " (default: %(default)s)"
+                nargs = "*" if isinstance(default, list) else None
+                group.add_argument(f"--{name}", type=kind, default=default, nargs=nargs, metavar="X", help=text)
+    return parser
+
+
+def parse_options(argv: Sequence[str]) -> argparse.Namespace:
+    """The server's options, with the words that are left for the router as `router_flags`."""
+    parser = make_parser()
+    options, router_flags = parser.parse_known_args([in_our_spelling(word) for word in argv])
+    if options.log_level.removesuffix("ing") not in LOG_LEVELS:
+        parser.error(f"--log-level must be debug, info, warn or error, not {options.log_level!r}")
+    options.log_level = LOG_LEVELS[options.log_level.removesuffix("ing")]
+    if options.kv_replay_port is not None and options.kv_events_port is None:
+        parser.error("--kv-replay-port needs --kv-events-port")
+    if not options.health_check_endpoint.startswith("/"):
+        parser.error(f"--health-check-endpoint must start with a slash, not {options.health_check_endpoint!r}")
+    if options.api_key is None:
+        options.api_key = os.environ.get("RADIXLIB_API_KEY")
+    # An empty key is nearly always a shell variable that was not set, and must not open the server to all.
+    if options.api_key is not None and not (options.api_key and options.api_key.isprintable()):
+        parser.error("the API key is empty, or has a control character")
+    if options.max_concurrent_requests < 0:
+        options.max_concurrent_requests = DEFAULT_MAX_IN_FLIGHT
+    if options.load_monitor_interval != parser.get_default("load_monitor_interval"):
+        router_flags += ["--load-monitor-interval", str(options.load_monitor_interval)]  # it sets a report's life too
+    options.router_flags = router_flags
+    return options
+
+
+def in_our_spelling(word: str) -> str:
+    """The gateway's flags may have underscores, and the prefix `--router-`."""
+    flag, equals, value = word.partition("=")
+    name = flag[2:].replace("_", "-").removeprefix("router-")
+    is_ours = flag.startswith("--") and any(name == row[0] for flags in FLAGS.values() for row in flags)
+    return f"--{name}{equals}{value}" if is_ours else word
