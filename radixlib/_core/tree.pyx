@@ -231,7 +231,7 @@ cdef class Tree:
     cdef void hide(self, NodeId node) noexcept:
         remove_edge(self, node)
         self.at(node).edge_hash = ~self.at(node).edge_hash
-        add_edge(self.edges, self.edge_mask, Edge(self.at(node).edge_hash, node))
+        add_edge(table_for(self, self.at(node).edge_hash), Edge(self.at(node).edge_hash, node))
 
     cdef void clear(self) noexcept:
         free_all_spans(self)
