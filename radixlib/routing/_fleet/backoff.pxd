@@ -18,9 +18,10 @@ cdef struct Backoff:
     int64_t answers_at_strike  # the pool's count of answers at its latest strike
 
 
-# A pause is half a second at first, and doubles each time up to half a minute.
+# A pause doubles each time, up to half a minute. It starts longer where each try costs a client its wait.
 cdef inline void backoff_pause(Backoff* backoff, Trouble trouble, int64_t stamp, double now) noexcept:
-    backoff.pause = min(2 * backoff.pause, 30.0) if backoff.trouble != NO_TROUBLE else 0.5
+    cdef double shortest = 0.5 if trouble == BUSY else 4.0
+    backoff.pause = shortest if backoff.trouble == NO_TROUBLE else min(max(2 * backoff.pause, shortest), 30.0)
     backoff.trouble, backoff.stamp = trouble, stamp
     backoff_extend(backoff, now + backoff.pause)
 

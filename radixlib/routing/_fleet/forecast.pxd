@@ -20,7 +20,7 @@ cdef class Forecast:
     cdef int64_t first_tokens
     cdef int64_t answers      # first tokens, and releases that came without one
     cdef double memory        # in first tokens
-    cdef double overrun       # by how much an answer is usually later than predicted
+    cdef double grace         # an answer is late once it is so far behind the prediction, which few are
     cdef Py_ssize_t unusual   # the workers whose `slowness` is not 1
 
     # `rate`, in tokens a second, holds until there is a first token.

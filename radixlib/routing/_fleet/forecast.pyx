@@ -12,14 +12,20 @@ cdef double USUAL_SPREAD = 1.4
 cdef double SHORT_PREFILL = 2048
 # No prefill counts for more than this many times what was expected of it.
 cdef double OUTLIER = 4
-# An answer is late once it is behind by this many times the usual overrun.
-cdef double GRACE = 3
+# The grace follows the 98th percentile of overruns: it grows by this factor at each answer that exceeds it, and shrinks
+# by the 49th root of that at each other.
+cdef double GRACE_UP = 1.5
+cdef double GRACE_DOWN = 0.9918
+cdef double LEAST_GRACE = 0.01
+# Until an answer shows better. It may be that no answer is streamed, and each takes seconds.
+cdef double FIRST_GRACE = 2
 # A prefill that runs late is not done: this share of it is owed until its first token.
 cdef double UNFINISHED = 0.1
 # Where no first token will tell, most open routes are past their prefill, and only this share of it is owed.
 cdef double UNSEEN_UNFINISHED = 0.02
 # A shorter silence, in seconds, shows nothing about a worker.
 cdef double LEAST_SILENCE = 0.25
+cdef double LONGEST = 1e9
 cdef double FASTEST_PACE = 1e-9
 cdef double SLOWEST_PACE = 1
 
@@ -27,7 +33,7 @@ cdef double SLOWEST_PACE = 1
 @cython.final
 cdef class Forecast:
     def __cinit__(self):
-        self.overrun = LEAST_SILENCE
+        self.grace = FIRST_GRACE
 
     cdef void assume(self, double rate) noexcept:
         if not self.timings.seconds:
@@ -52,15 +58,17 @@ cdef class Forecast:
 
     cdef void first_token(self, Worker worker, const Charge* charge, int64_t computed, double now) noexcept:
         cdef double seconds = now - max(charge.started, worker.first_token_at)
+        if not self.answers:
+            self.grace = LEAST_SILENCE
         self.answered(worker, charge, now)
-        learn(self, worker, computed, min(seconds, 1e9))
+        learn(self, worker, computed, min(seconds, LONGEST))
         self.reassess(worker)
         worker.first_token_at = now
 
     cdef void answered(self, Worker worker, const Charge* charge, double now) noexcept:
-        cdef double overrun = min(max(0.0, now - due_at(self, worker, charge)), OUTLIER * self.overrun + LEAST_SILENCE)
+        cdef bint is_late = now > due_at(self, worker, charge) + self.grace
+        self.grace = min(max(self.grace * (GRACE_UP if is_late else GRACE_DOWN), LEAST_GRACE), LONGEST)
         self.answers += 1
-        self.overrun += (overrun - self.overrun) / min(self.answers, 64)
         worker.answered_at = now
 
     cdef void settle(self, Worker worker, double now) noexcept:
@@ -72,14 +80,14 @@ cdef class Forecast:
         cdef double due = due_at(self, worker, charge)
         if worker.awaited != NULL and worker.awaited.stamp < charge.stamp:
             due = max(due, due_at(self, worker, worker.awaited))
-        return now > max(due, worker.answered_at) + GRACE * self.overrun + LEAST_SILENCE
+        return now > max(due, worker.answered_at) + self.grace + LEAST_SILENCE
 
     cdef Outlook outlook(self, Worker worker) noexcept:
         cdef double least = UNSEEN_UNFINISHED * worker.prefill_work, late_at = INFINITY
         if self.first_tokens and worker.awaited != NULL:
             # Only the oldest awaited prefill can have made progress unseen.
             least += (1 - UNSEEN_UNFINISHED) * worker.awaited_work - (1 - UNFINISHED) * worker.awaited.uncached
-            late_at = due_at(self, worker, worker.awaited) + GRACE * self.overrun
+            late_at = due_at(self, worker, worker.awaited) + self.grace
         return Outlook(worker.done_at, self.seconds_for(worker, least), late_at)
 
     cdef double wait(self, Worker worker, double now) noexcept:

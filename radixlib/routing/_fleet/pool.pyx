@@ -296,6 +296,7 @@ cdef class Pool:
         worker.backoff.answers_at_strike = self.forecast.answers
         if worker.backoff.strikes >= MAX_STRIKES and another_answers(self, worker):
             backoff_pause(&worker.backoff, UNRESPONSIVE, self.stamp, self.guard.now)
+            worker.backoff.strikes = MAX_STRIKES - OVERDUE_STRIKES
 
     cdef void refused(self, Worker worker, const Charge* charge, double retry_after) noexcept:
         if charge.stamp > worker.backoff.stamp:  # requests that were refused together count once
