@@ -3,12 +3,14 @@
 import math
 from array import array
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from radixlib.replay import limits
 from radixlib.replay.hashing import scramble
+from radixlib.replay.lengths import resized
 from radixlib.replay.trace import OUTCOMES, Trace, gather, offsets_of, positions_in_rows
 
 
@@ -17,11 +19,13 @@ class TraceBuilder:
         self.times = array("d")
         self.input_lengths = array("q")
         self.output_lengths = array("q")
+        self.stated_lengths = array("q")
         self.id_counts = array("q")
         self.guessed_prompts = self.guessed_answers = False
         self._scopes = array("Q")
         self._sessions = array("Q")
         self._think_times = array("d")
+        self._extends = array("q")
         self._outcomes = array("B")
         self._ids = array("Q")
 
@@ -39,20 +43,28 @@ class TraceBuilder:
         session: int = 0,
         think_time: float = math.nan,
         outcome: str | None = None,
+        stated_length: int = 0,
+        extends: int = -1,
     ) -> None:
-        """`ids` name the whole blocks and perhaps the partial one. Requests of different scopes share nothing."""
+        """`ids` name the whole blocks and perhaps the partial one. Requests of different scopes share nothing.
+
+        `stated_length` is the prompt's true length, if `input_length` is only an estimate or a part. A prompt that
+        `extends` an earlier request starts with that one's, whatever its own `ids`.
+        """
         before = len(self._ids)
         self._ids.extend(ids)
         self.id_counts.append(len(self._ids) - before)
         self.times.append(time)
         self.input_lengths.append(input_length)
         self.output_lengths.append(output_length)
+        self.stated_lengths.append(stated_length)
+        self._extends.append(extends)
         self._scopes.append(scope)
         self._sessions.append(session)
         self._think_times.append(think_time)
         self._outcomes.append(OUTCOMES.index(outcome))
         if len(self._ids) + len(self.times) > limits.MAX_BLOCKS:
-            raise ValueError(f"the trace has more than the limit of {limits.MAX_BLOCKS:,} blocks; replay it in parts")
+            raise ValueError(limits.too_many_blocks())
 
     def finish(self, name: str, format: str, block_size: int, *, per_second: float = 1, timed: bool = True) -> Trace:
         times, input_lengths = np.array(self.times), np.array(self.input_lengths)
@@ -62,7 +74,11 @@ class TraceBuilder:
         prefixes = self._prefix_hashes(given)
         unnamed_tails = np.flatnonzero(given < counts)
         prefixes = np.insert(prefixes, offsets_of(given)[1:][unnamed_tails], scramble(~unnamed_tails))
-        ids = np.unique(prefixes, return_inverse=True)[1].astype(np.int32)
+        ids = _numbered(prefixes)
+        if any(self.stated_lengths):
+            stated, extends = np.array(self.stated_lengths), np.array(self._extends)
+            keys, input_lengths = resized(ids, input_lengths, stated, np.where(stated, extends, -1), block_size)
+            ids, counts = _numbered(keys), input_lengths // block_size + 1
 
         order = np.argsort(times, kind="stable")
         return Trace(
@@ -87,6 +103,10 @@ class TraceBuilder:
         sums = np.zeros(len(places) + 1, np.uint64)
         np.cumsum(scramble(places ^ np.frombuffer(self._ids, np.uint64)), out=sums[1:])
         return sums[1:] - np.repeat(sums[offsets_of(counts)[:-1]], counts)
+
+
+def _numbered(values: NDArray[Any]) -> NDArray[np.int32]:
+    return np.unique(values, return_inverse=True)[1].astype(np.int32)
 
 
 def _number_by_first_use(ids: NDArray[np.int32]) -> NDArray[np.int32]:

@@ -1,17 +1,22 @@
 """The fields of a trace's rows, read leniently and checked strictly. Each `ValueError` names its field."""
 
+import json
+import math
 import re
 import reprlib
 from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import UTC, datetime
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from radixlib.replay import limits
 from radixlib.replay.hashing import digest
 
 Row: TypeAlias = Mapping[str, Any]
 
+NUMBER, DATE, MISSING = "a number", "a date", "missing"
+LENGTHS_ONLY = "holds lengths only, so no shared prefix can be told"
 SESSION_FIELDS = ("session_id", "conversation_id", "prompt_cache_key", "user")
 
 _OUTCOMES = dict.fromkeys(("tool_use", "tool_call", "tool_calls", "function_call", "pause_turn"), "tool_call")
@@ -20,6 +25,16 @@ _OUTCOMES["end_of_conversation"] = "end_of_conversation"
 
 _INTEGER = re.compile(r"[+-]?[0-9]{1,100}")
 _DECIMAL = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
+
+
+class Time(NamedTuple):
+    value: float  # in the trace's unit if it was a number, and in Unix seconds if it was a date
+    style: str  # NUMBER, DATE or MISSING
+    field: str
+
+
+class OtherFormatError(ValueError):
+    """The row is not of the format of those before it."""
 
 
 def show(value: object) -> str:
@@ -38,6 +53,47 @@ def required(row: Row, name: str) -> Any:
     if name not in row:
         raise ValueError(f"{name!r} is missing; the row has {show(list(row))}")
     return row[name]
+
+
+def parsed(value: Any) -> Any:
+    """An object or a list that a proxy logged as a string of JSON. Anything else comes back as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError):
+            pass
+    return value
+
+
+def as_object(value: Any) -> dict[str, Any]:
+    """A JSON object, also one that was logged as a string. Anything else gives an empty one."""
+    value = parsed(value) if isinstance(value, str) else value
+    return value if isinstance(value, dict) else {}
+
+
+def objects_in(row: Row, name: str) -> list[Row]:
+    items = required(row, name)
+    if not isinstance(items, list):
+        raise ValueError(f"{name!r} must be a list, not {show(items)}")
+    for number, item in enumerate(items, 1):
+        if not isinstance(item, dict):
+            raise ValueError(f"item {number} of {name!r} must be a JSON object, not {show(item)}")
+    return items
+
+
+@contextmanager
+def blaming_item(kind: str, number: int) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{kind} {number}: {error}") from error
+
+
+def are_lengths_only(names: Iterable[str]) -> bool:
+    """Whether these fields or columns have a prompt's and an answer's length, and nothing of the prompt itself."""
+    names = [name.strip(' "\n').lower() for name in names]
+    has_content = any(name in ("prompt", "text", "messages") or name.endswith("_ids") for name in names)
+    return sum("tok" in name or "len" in name for name in names) >= 2 and not has_content
 
 
 def to_number(value: object) -> int | float | None:
@@ -68,15 +124,25 @@ def time_number(name: str, value: object) -> float:
     return float(number)
 
 
-def timestamp(name: str, value: object) -> tuple[float, str]:
-    """A time and how it was written: as `a number` in the trace's unit, or as `a date`, here in Unix seconds."""
+def time_of(row: Row, names: Sequence[str] = ("timestamp",)) -> Time:
+    name = first_present(row, names) or names[0]
+    if name not in row:
+        return Time(0, MISSING, name)
+    value = row[name]
     if not isinstance(value, str) or to_number(value) is not None:
-        return time_number(name, value), "a number"
+        return Time(time_number(name, value), NUMBER, name)
     try:
         moment = datetime.fromisoformat(value.strip().upper())
     except ValueError:
         raise ValueError(f"{name!r} must be a number or an ISO 8601 date and time, not {show(value)}") from None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp(), "a date"
+    return Time(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp(), DATE, name)
+
+
+def delay_of(row: Row) -> float:
+    """aiperf's wait after the answer before, in seconds. A row with a time of its own need not say it."""
+    if row.get("delay") is None:
+        return math.nan if "timestamp" in row else 0
+    return time_number("delay", row["delay"]) / 1000
 
 
 def session_of(row: Row, names: Iterable[str] = SESSION_FIELDS) -> int:

@@ -1,6 +1,7 @@
 """Vectorised 64-bit hashes that are the same in every process."""
 
 import hashlib
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -20,3 +21,15 @@ def scramble(values: NDArray[Any]) -> NDArray[np.uint64]:
 
 def digest(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest(), "little")
+
+
+def hash_blocks(symbols: NDArray[np.uint32], width: int) -> NDArray[np.uint64]:
+    """A hash of each whole block of `width` symbols, by its own content alone."""
+    if len(symbols) < width:
+        return np.zeros(0, np.uint64)
+    return symbols[: len(symbols) // width * width].reshape(-1, width) @ _multipliers(width)
+
+
+@lru_cache(maxsize=4)
+def _multipliers(width: int) -> NDArray[np.uint64]:
+    return scramble(np.arange(width)) | np.uint64(1)

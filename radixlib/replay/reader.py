@@ -1,9 +1,11 @@
-"""Tells the trace formats apart by their content, and reads their rows."""
+"""Tells a trace's format by its first row, and settles what no single row can: the unit of time and the block size."""
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from contextlib import closing
+from math import inf, isnan
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,25 +14,17 @@ from radixlib import TraceError
 from radixlib.replay import fields, limits, request_logs
 from radixlib.replay.builder import TraceBuilder
 from radixlib.replay.checks import check_count
-from radixlib.replay.fields import Row, first_present, required, show, whole_number
+from radixlib.replay.fields import show, whole_number
+from radixlib.replay.formats import FORMATS
+from radixlib.replay.formats.base import Format
+from radixlib.replay.hashing import hash_blocks
+from radixlib.replay.request import Blocks, Request
 from radixlib.replay.sources import Source, files_of, json_values, name_of, trace_error
 from radixlib.replay.trace import Trace
 
 TIME_UNITS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 _LONGEST_GAP = 20 * 365 * 86400  # seconds between two requests
-
-
-class _Format(NamedTuple):
-    name: str
-    block_size: int
-    time_unit: str
-
-
-_MOONCAKE = _Format("mooncake", 512, "ms")
-_BAILIAN = _Format("bailian", 16, "s")
-_SESSIONS = _Format("agent sessions", 64, "s")
-_LOG = _Format("request log", 16, "s")
 
 
 def read_trace(
@@ -43,158 +37,142 @@ def read_trace(
     """Read a file, a folder, a binary stream, `"-"` for standard input, or a list of these as one trace.
 
     The format is told from the content, and gzip is undone. `block_size` (tokens) and `time_unit` (`"s"`, `"ms"`,
-    `"us"` or `"ns"`) are for files that depart from their format's own. A row that cannot be right raises
-    `TraceError` with the file, the line and the cause.
+    `"us"` or `"ns"`) are for files that depart from their format's own. With `requests`, reading stops in each file
+    after that many, and the earliest are kept. A row that cannot be right raises `TraceError` with the file, the line
+    and the cause.
     """
     if block_size is not None:
         block_size = check_count("block_size", block_size, 1, limits.MAX_BLOCK_SIZE)
     if time_unit not in (None, *TIME_UNITS):
         raise ValueError(f"time_unit must be one of {', '.join(TIME_UNITS)}, not {time_unit!r}")
+    if requests is not None:
+        requests = check_count("requests", requests, 1)
     sources: list[Any] = list(source) if isinstance(source, list | tuple) else [source]
     if not sources:
         raise ValueError("source must name at least one file, not an empty list")
     name = name_of(sources[0]) + (f" and {len(sources) - 1} more" if len(sources) > 1 else "")
-    if requests is not None:
-        requests = check_count("requests", requests, 1)
     reader = _Reader(block_size)
     for file in files_of(sources):
-        reader.read(file)
-    return reader.finish(name, time_unit)[:requests]
+        reader.read(file, requests)
+    trace = reader.finish(name, time_unit)
+    return trace if requests is None else trace[:requests]
 
 
-def _detect(value: Any) -> _Format:
-    if isinstance(value, dict):
-        if isinstance(value.get("requests"), list) and "hash_ids" not in value:
-            return _SESSIONS
-        is_log = request_logs.as_row(value) is not None
-        if "hash_ids" in value or ("input_length" in value and not is_log):
-            return _BAILIAN if "chat_id" in value and "parent_chat_id" in value else _MOONCAKE
-    if request_logs.as_row(value) is None:
-        found = f"the fields {show(list(value))}" if isinstance(value, dict) else show(value)
-        prompts = ", ".join(map(repr, request_logs.PROMPT_FIELDS))
-        raise ValueError(f"a row needs 'hash_ids', 'requests' or a prompt ({prompts}); this one has {found}")
-    return _LOG
+def _format_of(value: Any) -> type[Format]:
+    row = request_logs.bare_prompt(value)
+    for candidate in FORMATS if isinstance(row, dict) else ():
+        if candidate.recognises(row):
+            return candidate
+    found = f"the fields {show(list(value))}" if isinstance(value, dict) else show(value)
+    if isinstance(value, dict) and fields.are_lengths_only(value):
+        raise ValueError(f"the row {fields.LENGTHS_ONLY}: it has {found}")
+    prompts = ", ".join(map(repr, request_logs.PROMPT_FIELDS))
+    raise ValueError(f"a row needs 'hash_ids', 'requests' or a prompt ({prompts}); this one has {found}")
 
 
 class _Reader:
     def __init__(self, block_size: int | None) -> None:
         self._builder = TraceBuilder()
         self._block_size = block_size
-        self._format: _Format | None = None
+        self._format: Format | None = None
         self._time_style: str | None = None
-        self._sessions = 0
-        self._first_turns: dict[int, int] = {}
+        self._named: dict[Hashable, int] = {}
+        self._delayed: list[tuple[int, int, float]] = []  # a request, the one that it follows, and by how many seconds
         # Where each request came from: whether its ids fit the block size is known only when all are read.
         self._lines = array("q")
         self._file_starts: list[int] = []
         self._file_names: list[str] = []
 
-    def read(self, file: Source) -> None:
-        name = name_of(file)
-        self._file_starts.append(len(self._builder))
+    def read(self, file: Source, limit: int | None) -> None:
+        name, start, times = name_of(file), len(self._builder), self._builder.times
+        self._file_starts.append(start)
         self._file_names.append(name)
-        for line, value in json_values(file):
-            try:
-                self._add(value)
-            except ValueError as error:
-                raise trace_error(name, line, error) from error
-            self._lines.extend([line] * (len(self._builder) - len(self._lines)))
+        too_late = sorted(times)[limit - 1] if limit and start >= limit else inf
+        with closing(json_values(file)) as values:
+            for line, value in values:
+                before = len(times)
+                try:
+                    self._read_row(value)
+                except ValueError as error:
+                    raise trace_error(name, line, error) from error
+                self._lines.extend([line] * (len(times) - before))
+                if limit and (len(times) - start >= limit or min(times[before:], default=-inf) > too_late):
+                    return
 
     def finish(self, name: str, time_unit: str | None) -> Trace:
         if self._format is None or not self._builder:
-            raise TraceError(f"{name}: there are no requests in it")
-        if self._time_style in ("a date", "missing"):
+            cause = self._format and self._format.why_empty
+            raise TraceError(f"{name}: there are no requests in it" + (f": {cause}" if cause else ""))
+        if self._time_style != fields.NUMBER:
             time_unit = "s"
-        unit = time_unit or _unix_time_unit(min(self._builder.times)) or self._format.time_unit
-        self._check_times(TIME_UNITS[unit])
-        return self._builder.finish(
-            name,
-            self._format.name,
-            self._settle_block_size(self._format.block_size),
-            per_second=TIME_UNITS[unit],
-            timed=self._time_style != "missing",
+        times = self._builder.times
+        per_second = TIME_UNITS[time_unit or _unix_time_unit(min(times)) or self._format.time_unit]
+        for row, earlier, seconds in self._delayed:
+            times[row] = times[earlier] + seconds * per_second
+        self._check_times(per_second)
+        block_size = self._settle_block_size(self._format.block_size)
+        too_many = np.cumsum(np.array(self._builder.stated_lengths) // block_size) > limits.MAX_BLOCKS
+        if too_many.any():
+            raise self._error(int(too_many.argmax()), limits.too_many_blocks())
+        is_timed = self._time_style != fields.MISSING or any(seconds for _, _, seconds in self._delayed)
+        return self._builder.finish(name, self._format.name, block_size, per_second=per_second, timed=is_timed)
+
+    def _read_row(self, value: Any) -> None:
+        self._format = self._format or _format_of(value)()
+        row = self._format.as_row(value)
+        if self._format.states_block_size and row.get("block_size") is not None:
+            size = whole_number("block_size", row["block_size"], 1, limits.MAX_BLOCK_SIZE)
+            if self._block_size not in (None, size):
+                raise ValueError(f"'block_size' is {size} here, but {self._block_size} was given before")
+            self._block_size = size
+        try:
+            for request in self._format.requests(row):
+                self._add(request, self._format)
+        except fields.OtherFormatError:
+            other = _format_of(value).name
+            raise ValueError(
+                f"the rows before are a {self._format.name}, and this one is in the {other} format"
+            ) from None
+
+    def _add(self, request: Request, format: Format) -> None:
+        builder, blocks, stated = self._builder, request.prompt, request.stated_length
+        if not isinstance(blocks, Blocks):
+            self._block_size = self._block_size or format.block_size
+            builder.guessed_prompts |= isinstance(blocks, str) and not stated
+            blocks = _cut(blocks, stated, self._block_size)
+        earlier = self._named.get(request.follows, -1)
+        extends = earlier if request.is_increment else -1
+        if extends >= 0 and not (stated and request.states_whole_length):
+            history = builder.stated_lengths[extends] or builder.input_lengths[extends]
+            stated = history + builder.output_lengths[extends] + (stated or blocks.length)
+            _check_length(stated)
+        builder.guessed_answers |= request.is_output_guessed
+        time = self._time(request, earlier)
+        for name in request.names:
+            self._named[name] = len(builder)
+        builder.add(
+            time,
+            blocks.length,
+            request.output_length,
+            blocks.ids,
+            scope=request.scope,
+            session=request.session,
+            think_time=request.think_time,
+            outcome=request.outcome,
+            stated_length=stated,
+            extends=extends,
         )
 
-    def _add(self, value: Any) -> None:
-        if self._format is None:
-            self._format = _detect(value)
-        if self._format is _LOG:
-            self._add_logged(value)
-        elif not isinstance(value, dict):
-            raise ValueError(f"a row in the {self._format.name} format must be a JSON object, not {show(value)}")
-        else:
-            if value.get("block_size") is not None:
-                self._state_block_size(whole_number("block_size", value["block_size"], 1, limits.MAX_BLOCK_SIZE))
-            if self._format is _SESSIONS:
-                self._sessions += 1
-                self._add_session(value, 0, 0 if value.get("hash_id_scope") == "global" else self._sessions)
-            else:
-                self._add_blocks(value)
-
-    def _add_blocks(self, row: Row) -> None:
-        ids = fields.block_ids(required(row, "hash_ids"))
-        input_length = whole_number("input_length", required(row, "input_length"))
-        output_length = whole_number("output_length", required(row, "output_length"))
-        session = self._conversation(row) if self._format is _BAILIAN else fields.session_of(row)
-        self._builder.add(self._time(row, ("timestamp",)), input_length, output_length, ids, session=session)
-
-    def _conversation(self, row: Row) -> int:
-        """Bailian's rows name only the turn before, so a conversation goes by its first turn in the trace."""
-        turn = fields.session_of(row, ("chat_id",))
-        first_turn = self._first_turns.get(fields.session_of(row, ("parent_chat_id",)), turn)
-        if turn:
-            self._first_turns[turn] = first_turn
-        return first_turn
-
-    def _add_session(self, session: Row, start: float, scope: int) -> None:
-        requests = required(session, "requests")
-        if not isinstance(requests, list):
-            raise ValueError(f"'requests' must be a list, not {show(requests)}")
-        for number, row in enumerate(requests, 1):
-            try:
-                if not isinstance(row, dict):
-                    raise ValueError(f"it must be a JSON object, not {show(row)}")
-                time = start + fields.time_number("t", required(row, "t"))
-                if row.get("type") == "subagent" or ("requests" in row and "hash_ids" not in row):
-                    self._add_session(row, time, scope)
-                else:
-                    input_length, output_length = (whole_number(name, required(row, name)) for name in ("in", "out"))
-                    ids = fields.block_ids(required(row, "hash_ids"))
-                    self._builder.add(
-                        time,
-                        input_length,
-                        output_length,
-                        ids,
-                        scope=scope,
-                        session=self._sessions,
-                        think_time=fields.time_number("think_time", row["think_time"])
-                        if row.get("think_time") is not None
-                        else np.nan,
-                        outcome=fields.outcome_of(row.get("stop")),
-                    )
-            except ValueError as error:
-                raise ValueError(f"request {number}: {error}") from error
-
-    def _add_logged(self, value: Any) -> None:
-        row = request_logs.as_row(value)
-        if row is None:
-            raise ValueError(f"the rows before are a request log, and this one is in the {_detect(value).name} format")
-        self._block_size = self._block_size or _LOG.block_size
-        prompts = request_logs.read_prompts(row, self._block_size)
-        time, session = self._time(row, request_logs.TIME_FIELDS), fields.session_of(row)
-        logged = request_logs.logged_output_length(row)
-        output_length = request_logs.guessed_output_length(row) if logged is None else logged // len(prompts)
-        self._builder.guessed_answers |= logged is None
-        for prompt in prompts:
-            self._builder.guessed_prompts |= prompt.is_text
-            self._builder.add(time, prompt.length, output_length, prompt.ids, scope=prompt.scope, session=session)
-
-    def _time(self, row: Row, names: Sequence[str]) -> float:
-        name = first_present(row, names) or (names[0] if names[0] in row else None)
-        time, style = fields.timestamp(name, row[name]) if name else (len(self._builder), "missing")
+    def _time(self, request: Request, earlier: int) -> float:
+        (time, style, field), times = request.time, self._builder.times
+        if style == fields.MISSING and earlier >= 0 and not isnan(request.think_time):
+            self._delayed.append((len(times), earlier, request.think_time))
+            return times[earlier]  # the delay is added once the unit is known
         self._time_style = self._time_style or style
         if style != self._time_style:
-            raise ValueError(f"{name or names[0]!r} is {style} here, but {self._time_style} in the rows before")
+            raise ValueError(f"{field!r} is {style} here, but {self._time_style} in the rows before")
+        if style == fields.MISSING:
+            return times[-1] if request.in_batch else len(times) - len(self._delayed)
         return time
 
     def _check_times(self, per_second: int) -> None:
@@ -209,11 +187,6 @@ class _Reader:
 
     def _error(self, row: int, cause: str) -> TraceError:
         return trace_error(self._file_names[bisect_right(self._file_starts, row) - 1], self._lines[row], cause)
-
-    def _state_block_size(self, size: int) -> None:
-        if self._block_size not in (None, size):
-            raise ValueError(f"'block_size' is {size} here, but {self._block_size} was given before")
-        self._block_size = size
 
     def _settle_block_size(self, usual: int) -> int:
         """The block size that was stated, or else the format's usual one, or else the only power of two that fits."""
@@ -244,3 +217,22 @@ class _Reader:
 def _unix_time_unit(earliest: float) -> str | None:
     """The unit in which `earliest` is a Unix time between the years 2001 and 2128, if there is one."""
     return next((unit for unit, ticks in TIME_UNITS.items() if 1e9 <= earliest / ticks < 5e9), None)
+
+
+def _cut(prompt: str | list[int], stated_length: int, block_size: int) -> Blocks:
+    per_token = request_logs.CHARS_PER_TOKEN if isinstance(prompt, str) else 1
+    length = -(-len(prompt) // per_token)
+    _check_length(length)
+    if stated_length > limits.MAX_MEDIA_TOKENS + 4 * len(prompt):
+        raise ValueError(f"the prompt is said to have {stated_length:,} tokens, but has {len(prompt):,} characters")
+    if isinstance(prompt, str):
+        padded = prompt.ljust(length * per_token, "\0")
+        symbols = np.frombuffer(padded.encode("utf-32-le", "surrogatepass"), "<u4")
+    else:
+        symbols = np.array(prompt, np.uint32)
+    return Blocks(length, array("Q", hash_blocks(symbols, block_size * per_token).tobytes()))
+
+
+def _check_length(length: int) -> None:
+    if length > limits.MAX_TOKENS:
+        raise ValueError(f"the prompt has {length:,} tokens, above the limit of {limits.MAX_TOKENS:,}")

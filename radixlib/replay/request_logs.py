@@ -1,17 +1,13 @@
-"""Plain request logs: request bodies, prompts or token ids, which are cut into blocks and hashed here."""
+"""What a logged request says: its prompts, its lengths and how it ended. Every format that holds text comes here."""
 
-import json
-from array import array
-from functools import lru_cache
-from typing import Any, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Iterator
+from typing import Any
 
 from radixlib.gateway import prompt_of
-from radixlib.replay import limits
-from radixlib.replay.fields import Row, first_present, show, to_number, token_ids, whole_number
-from radixlib.replay.hashing import digest, scramble
+from radixlib.replay import fields, limits
+from radixlib.replay.fields import Row, Time, as_object, first_present, show, to_number, token_ids, whole_number
+from radixlib.replay.hashing import digest
+from radixlib.replay.request import Request
 
 CHARS_PER_TOKEN = 4
 DEFAULT_OUTPUT_LENGTH = 256
@@ -26,71 +22,91 @@ TIME_FIELDS = (
     "start_time",
     "startTime",
 )
-PROMPT_FIELDS = ("messages", "prompt", "input", "text", "input_ids", "prompt_token_ids", "token_ids", "tokens")
-
-_WRAPPERS = ("body", "request", "request_body", "params")
 _TOKEN_FIELDS = ("prompt_token_ids", "input_ids", "token_ids", "tokens")
-_OUTPUT_FIELDS = ("output_length", "completion_tokens", "output_tokens")
+PROMPT_FIELDS = ("messages", "prompt", "input", "text", *_TOKEN_FIELDS, "text_input", "inputs")
+
+_WRAPPERS = ("body", "request", "request_body", "params", "payload", "proxy_server_request", "input")
+_SETTINGS = ("model_parameters", "modelParameters", "optional_params", "invocation_params")
+_INPUT_FIELDS = ("prompt_tokens", "input_tokens", "prompt_length", "input_length", "prompt_len")
+_OUTPUT_FIELDS = ("output_length", "completion_tokens", "output_tokens", "output_len")
 _OUTPUT_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens", "max_new_tokens")
+_BESIDE_INPUT_TOKENS = ("cache_read_input_tokens", "cache_creation_input_tokens")  # Anthropic counts these apart
 
 
-class Prompt(NamedTuple):
-    length: int  # in tokens
-    ids: "array[int]"  # of its whole blocks
-    scope: int  # within which it shares them
-    is_text: bool
-
-
-def as_row(value: Any) -> Row | None:
-    """A logged request as one flat mapping, or None if `value` holds no prompt."""
+def bare_prompt(value: Any) -> Any:
+    """A line that is only a text, token ids or messages, as a request body."""
     if isinstance(value, str):
         return {"prompt": value}
     if isinstance(value, list):
         return {"messages" if value and isinstance(value[0], dict) else "token_ids": value}
-    if not isinstance(value, dict):
-        return None
+    return value
+
+
+def flattened(row: Row) -> Row | None:
+    """A logged request as one flat mapping, or None if `row` holds no prompt."""
+    for name in _SETTINGS:
+        if name in row and (settings := as_object(row[name])):
+            row = {**settings, **{name: value for name, value in row.items() if value is not None}}
     # Batch files and proxies' logs wrap the body, and keep the time and the response beside it.
     for wrapper in _WRAPPERS:
-        if (body := _object(value.get(wrapper))) and first_present(body, PROMPT_FIELDS):
-            return {name: item for name, item in value.items() if name not in PROMPT_FIELDS} | body
-    return value if first_present(value, PROMPT_FIELDS) else None
+        if wrapper not in row or (wrapper == "input" and not isinstance(row[wrapper], dict)):
+            continue  # there, a string is a prompt even if it is JSON
+        if (body := as_object(row.get(wrapper))) and first_present(body, PROMPT_FIELDS):
+            return {name: item for name, item in row.items() if name not in PROMPT_FIELDS} | body
+    return row if first_present(row, PROMPT_FIELDS) else None
 
 
-def read_prompts(row: Row, block_size: int) -> list[Prompt]:
-    """The request's prompt, or each prompt of a batch, since an engine serves those one by one."""
-    model = (row.get("model"), row.get("cache_salt"))
-    return [_cut(prompt, block_size, model) for prompt in _prompts(row)]
+def response_of(body: Row) -> Row:
+    response = as_object(body.get("response") or body.get("response_body"))
+    return {**as_object(response.get("body")), **response}
 
 
-def _cut(prompt: str | list[int], block_size: int, model: tuple[object, object]) -> Prompt:
-    per_token = CHARS_PER_TOKEN if isinstance(prompt, str) else 1
-    length = -(-len(prompt) // per_token)
-    if length > limits.MAX_TOKENS:
-        raise ValueError(f"the prompt has {length:,} tokens, above the limit of {limits.MAX_TOKENS:,}")
-    if isinstance(prompt, str):
-        padded = prompt.ljust(length * per_token, "\0")
-        symbols = np.frombuffer(padded.encode("utf-32-le", "surrogatepass"), "<u4")
-    else:
-        symbols = np.array(prompt, np.uint32)
-    width = block_size * per_token
-    blocks = symbols[: length // block_size * width].reshape(-1, width)
-    ids = array("Q", (blocks @ _multipliers(width)).tobytes())
-    return Prompt(length, ids, digest(repr((per_token, *model))), isinstance(prompt, str))
+def requests_of(body: Row, time: Time) -> Iterator[Request]:
+    """The request, or one for each prompt of a batch, since an engine serves those one by one."""
+    prompts, response = _prompts(body), response_of(body)
+    holders = [
+        holder
+        for part in (body, response)
+        if part
+        for holder in (part, as_object(part.get("usage")), as_object(part.get("meta_info")))
+        if holder
+    ]
+    answers, stated, size = _output_length(holders), _input_length(holders), sum(map(len, prompts))
+    for number, prompt in enumerate(prompts):
+        is_text = isinstance(prompt, str)
+        yield Request(
+            time,
+            prompt,
+            _guessed_output_length(body) if answers is None else answers // len(prompts),
+            is_output_guessed=answers is None,
+            stated_length=stated * len(prompt) // size if is_text and size else 0,
+            scope=digest(repr((is_text, body.get("model"), body.get("cache_salt")))),
+            session=fields.session_of(body),
+            outcome=_outcome(holders),
+            in_batch=number > 0,
+        )
 
 
-def logged_output_length(row: Row) -> int | None:
-    """The length of all the request's answers together, if the log has it."""
-    response = _object(row.get("response") or row.get("response_body"))
-    for holder in (row, response, _object(response.get("body"))):
-        for counts in (holder, _object(holder.get("usage")), _object(holder.get("meta_info"))):
-            if name := first_present(counts, _OUTPUT_FIELDS):
-                return whole_number(name, counts[name])
+def _output_length(holders: list[Row]) -> int | None:
+    for holder in holders:
+        if name := first_present(holder, _OUTPUT_FIELDS):
+            return whole_number(name, holder[name])
     return None
 
 
-def guessed_output_length(row: Row) -> int:
+def _input_length(holders: list[Row]) -> int:
+    """0 if the log does not say, as it does not for a request that failed."""
+    for holder in holders:
+        for name in _INPUT_FIELDS:
+            if holder.get(name) is not None and to_number(holder[name]) is not None:
+                names = (name, *_BESIDE_INPUT_TOKENS) if name == "input_tokens" else (name,)
+                return sum(whole_number(each, holder.get(each) or 0) for each in names)
+    return 0
+
+
+def _guessed_output_length(body: Row) -> int:
     """The request's own limit on an answer, or a usual length."""
-    for holder in (row, _object(row.get("sampling_params"))):
+    for holder in (body, as_object(body.get("sampling_params")), as_object(body.get("parameters"))):
         if name := first_present(holder, _OUTPUT_LIMITS):
             # Clients say "no limit" with -1, or with the largest integer that they have.
             if (limit := to_number(holder[name])) is not None and (limit == -1 or limit > limits.MAX_TOKENS):
@@ -99,24 +115,29 @@ def guessed_output_length(row: Row) -> int:
     return DEFAULT_OUTPUT_LENGTH
 
 
-def _object(value: Any) -> dict[str, Any]:
-    """A JSON object, also one that a proxy logged as a string. Anything else gives an empty one."""
-    if isinstance(value, str) and value.lstrip().startswith("{"):
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            return {}
-    return value if isinstance(value, dict) else {}
+def _outcome(holders: list[Row]) -> str | None:
+    for holder in holders:
+        choices = holder.get("choices")
+        ending = as_object(choices[0]) if isinstance(choices, list) and choices else holder
+        if reason := ending.get("finish_reason") or ending.get("stop_reason"):
+            return fields.outcome_of(reason.get("type") if isinstance(reason, dict) else reason)
+        if holder.get("object") == "response" and isinstance(output := holder.get("output"), list) and output:
+            return "tool_call" if str(as_object(output[-1]).get("type")).endswith("_call") else "end_of_turn"
+    return None
 
 
-def _prompts(row: Row) -> list[str | list[int]]:
-    name = next((name for name in _TOKEN_FIELDS if isinstance(row.get(name), list)), None)
+def _prompts(body: Row) -> list[str | list[int]]:
+    name = next((name for name in _TOKEN_FIELDS if isinstance(body.get(name), list)), None)
     # In a responses request, `prompt` and `text` are objects of options.
-    name = name or min(
-        (name for name in PROMPT_FIELDS if row.get(name) is not None), key=lambda name: isinstance(row[name], dict)
-    )
-    value = row[name]
-    if not isinstance(value, list if name in _TOKEN_FIELDS else str | list):
+    present = [name for name in PROMPT_FIELDS if body.get(name) is not None]
+    if not present:
+        raise ValueError(f"it has no prompt, but the fields {show(list(body))}")
+    name = name or min(present, key=lambda name: isinstance(body[name], dict))
+    value = body[name]
+    if name == "messages" and isinstance(value, str):  # from a database's column, or LiteLLM's for a completion
+        value = fields.parsed(value)
+        body = {**body, name: value if isinstance(value, list) else [{"role": "user", "content": body[name]}]}
+    if not isinstance(body[name], list if name in _TOKEN_FIELDS else str | list):
         raise ValueError(f"{name!r} is not a prompt: {show(value)}")
     if name != "messages" and isinstance(value, list):
         kinds = set(map(type, value))
@@ -127,11 +148,9 @@ def _prompts(row: Row) -> list[str | list[int]]:
         if kinds == {str}:
             return value
     try:
-        return [prompt_of(row)]
+        prompt = prompt_of(body)
     except TypeError as error:
         raise ValueError(error) from error
-
-
-@lru_cache(maxsize=4)
-def _multipliers(width: int) -> NDArray[np.uint64]:
-    return scramble(np.arange(width)) | np.uint64(1)
+    if isinstance(prompt, str) and "redacted-by-litellm" in prompt[-21:]:
+        raise ValueError(f"LiteLLM has redacted the messages, so the row {fields.LENGTHS_ONLY}")
+    return [prompt]

@@ -1,6 +1,5 @@
 """From files, folders and streams to JSON values, however they were compressed, encoded or laid out."""
 
-import codecs
 import gzip
 import io
 import json
@@ -8,22 +7,22 @@ import os
 import re
 import sys
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
 from radixlib import TraceError
-from radixlib.replay import limits
+from radixlib.replay import fields, limits
 
 Source: TypeAlias = str | os.PathLike[str] | IO[bytes]
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson")
-_OTHER_CONTAINERS = {b"PK\x03\x04": "zip", b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zX": "xz", b"BZh": "bzip2"}
-_PADDING = " \t\n\ufeff\x1a"  # files that were joined have byte-order marks in the middle
-_REMARKS = ("#", "//", "```")  # a line that starts with one is a comment, or the fence of a pasted sample
-_SPACE = re.compile(f"(?:[{_PADDING}]+|(?:{'|'.join(_REMARKS)}).*)*+")
+# Between rows: commas, comments, the byte-order marks of files that were joined, and the date that a logger puts first.
+_GAP = re.compile(r"(?:[\s,\ufeff]+|(?:#|//).*|\[\d{4}-\d\d-\d\d [^\]\n]*\])*+")
+_END_OF_LINE = re.compile(r"[ \t,\ufeff]*+$", re.MULTILINE)
 _TOO_DEEP = f"the JSON is nested deeper than the limit of {limits.MAX_NESTING}"
+_CUT_SHORT = "the JSON is cut short"
 _DECODER = json.JSONDecoder()
 
 
@@ -40,33 +39,34 @@ def name_of(source: Source) -> str:
 
 
 def files_of(sources: Sequence[Source]) -> Iterator[Source]:
-    """The sources, with each folder replaced by the JSON files in it."""
+    """The sources, with each folder replaced by its JSON files, or else its logs."""
     for source in sources:
         if not isinstance(source, str | os.PathLike) or source == "-" or not os.path.isdir(source):
             yield source
             continue
         with _blaming(name_of(source)):
-            files = sorted(path for path in Path(source).iterdir() if _is_trace_file(path))
+            paths = sorted(path for path in Path(source).iterdir() if not path.name.startswith("."))
+        files = [path for path in paths if path.name.lower().removesuffix(".gz").endswith(_SUFFIXES)]
+        files = files or [path for path in paths if ".log" in path.suffixes]
         if not files:
-            raise TraceError(f"{name_of(source)}: the folder has no {', '.join(_SUFFIXES)} files, plain or gzipped")
+            raise TraceError(
+                f"{name_of(source)}: the folder has no {', '.join(_SUFFIXES)} or .log files, plain or gzipped"
+            )
         yield from files
 
 
-def _is_trace_file(path: Path) -> bool:
-    return not path.name.startswith(".") and path.name.lower().removesuffix(".gz").endswith(_SUFFIXES)
-
-
-def json_values(source: Source) -> Iterator[tuple[int, Any]]:
-    """Each JSON value with its line number. An array of objects counts as those objects."""
+def json_values(source: Source) -> Generator[tuple[int, Any], None, None]:
+    """Each JSON value with its line number, read as it is asked for. An array of objects counts as those objects."""
     name = name_of(source)
     with _blaming(name), ExitStack() as stack:
-        if source == "-":
-            stream: IO[bytes] = sys.stdin.buffer
-        elif isinstance(source, str | os.PathLike):
-            stream = stack.enter_context(open(source, "rb"))
-        else:
-            stream = source
-        for line, value in _parse(name, _as_text(name, stream)):
+        if isinstance(source, str | os.PathLike):
+            source = sys.stdin.buffer if source == "-" else stack.enter_context(open(source, "rb"))
+        stream = io.BufferedReader(_Borrowed(source), 2**16)
+        if stream.peek(2).startswith(b"\x1f\x8b"):
+            stream = io.BufferedReader(_Borrowed(gzip.GzipFile(fileobj=stream)), 2**16)
+        # Bytes of a legacy code page stay distinct and one character each, which is all that matching needs.
+        text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), "surrogateescape")
+        for line, value in _parse(name, text):
             if isinstance(value, list) and value and isinstance(value[0], dict) and "role" not in value[0]:
                 yield from ((line, item) for item in value)
             else:
@@ -85,96 +85,72 @@ def _blaming(name: str) -> Iterator[None]:
         raise TraceError(f"{name}: {error.strerror or error}") from error
 
 
-class _Sniffed(io.RawIOBase):
-    """A stream whose first bytes can be looked at, even on a pipe. Closing it leaves the caller's stream open."""
+class _Borrowed(io.RawIOBase):
+    """Lets any stream be peeked at, and leaves it open. It takes what a pipe has, without waiting for a full buffer."""
 
-    def __init__(self, stream: IO[bytes] | gzip.GzipFile) -> None:
-        self._stream = stream
-        self.head = b""
-        while len(self.head) < 4 and (more := stream.read(4 - len(self.head))):
-            self.head += more
+    def __init__(self, stream: Any) -> None:
+        self._read = getattr(stream, "read1", stream.read)
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data = self.head[: len(buffer)] or self._stream.read(len(buffer))
-        self.head = self.head[len(data) :]
+        data = b""
+        while len(data) < min(4, len(buffer)) and (more := self._read(len(buffer) - len(data))):
+            data += more
         buffer[: len(data)] = data
         return len(data)
 
 
-def _as_text(name: str, stream: IO[bytes]) -> IO[str]:
-    raw = _Sniffed(stream)
-    if raw.head.startswith(b"\x1f\x8b"):
-        raw = _Sniffed(gzip.GzipFile(fileobj=io.BufferedReader(raw)))
-    for magic, container in _OTHER_CONTAINERS.items():
-        if raw.head.startswith(magic):
-            raise TraceError(f"{name}: this is a {container} file; unpack it first (only gzip is read directly)")
-    encoding = codecs.lookup(json.detect_encoding(raw.head)).name
-    # Bytes of a legacy code page stay distinct and one character each, which is all that matching needs.
-    errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
-    return io.TextIOWrapper(io.BufferedReader(raw, 2**16), encoding, errors)
+def _parse(name: str, file: IO[str]) -> Iterator[tuple[int, Any]]:
+    """`text` always holds whole lines, so a value that fails at its very end only needs more of them."""
+    text, at, line = "", 0, 1
+    is_first, in_array, last_line = True, False, 1
+    try:
+        while True:
+            start = gap.end() if (gap := _GAP.match(text, at)) else at
+            line, at = line + text.count("\n", at, start), start
+            if at == len(text):
+                text, at = _more(file, 0), 0
+                if not text:
+                    break
+            elif in_array and text[at] == "]":
+                in_array, is_first, at = False, True, at + 1
+            else:
+                try:
+                    value, end = _decode(text, at)
+                    if not in_array and not _END_OF_LINE.match(text, end):
+                        raise json.JSONDecodeError("Extra data", text, end)
+                except json.JSONDecodeError as error:
+                    goes_on = error.pos == len(text)
+                    if goes_on and is_first and text[at] == "[":  # an outer array is read item by item, at any size
+                        in_array, is_first, at = True, False, at + 1
+                    elif goes_on and (more := _more(file, len(text) - at)):
+                        text, at = text[at:] + more, 0
+                    else:
+                        lines_further, cause = _explain(error, at)
+                        raise trace_error(name, line + lines_further, cause) from error
+                else:
+                    yield line, value
+                    is_first, line, at = False, line + text.count("\n", at, end), end
+                    last_line = line
+    except (TraceError, UnicodeError):
+        raise
+    except ValueError as error:
+        raise trace_error(name, line, error) from error
+    if in_array:
+        raise trace_error(name, last_line, _CUT_SHORT)
 
 
-def _parse(name: str, text: IO[str]) -> Iterator[tuple[int, Any]]:
-    number, first = 0, True
-    while line := text.readline(limits.MAX_LINE + 1):
-        number += 1
-        if len(line) > limits.MAX_LINE and not line.endswith("\n"):
-            raise trace_error(name, number, f"the line is longer than the limit of {limits.MAX_LINE:,} characters")
-        if not (content := line.strip(_PADDING)) or content.startswith(_REMARKS):
-            continue
-        try:
-            value, end = _decode(content, 0)
-            if content[end:] not in ("", ","):
-                raise json.JSONDecodeError("Extra data", content, end)
-        except json.JSONDecodeError as error:
-            if not (first and content[0] in "[{" and error.pos == len(content)):
-                raise trace_error(name, number, _not_json(error)) from error
-            yield from _parse_document(name, number, line + text.read(limits.MAX_LINE), error)
-            return
-        except ValueError as error:
-            raise trace_error(name, number, error) from error
-        first = False
-        yield number, value
-
-
-def _parse_document(name: str, first_line: int, text: str, cut: json.JSONDecodeError) -> Iterator[tuple[int, Any]]:
-    """Values that span lines, as a pretty-printer writes them. `cut` is what is wrong with the first line alone."""
-    if _is_whole_object(text.split("\n", 2)[1:2]) and not cut.doc.endswith("[") and not cut.doc.startswith("["):
-        raise trace_error(name, first_line, _not_json(cut))
-    if len(text) > limits.MAX_LINE:
-        cause = f"JSON that spans lines is limited to {limits.MAX_LINE:,} characters; write one value a line"
-        raise trace_error(name, first_line, cause)
-    text = text.rstrip(_PADDING)
-    line, counted, position = first_line, 0, _skip_space(text, 0)
-    # The items of an outer array are read one by one, so that each has its own line number.
-    in_array = text.startswith("[", position)
-    position = _skip_space(text, position + in_array)
-    while position < len(text) or in_array:
-        line, counted = line + text.count("\n", counted, position), position
-        if in_array and text.startswith("]", position):
-            in_array, position = False, _skip_space(text, position + 1)
-            continue
-        try:
-            value, position = _decode(text, position)
-        except json.JSONDecodeError as error:
-            raise trace_error(name, first_line + error.lineno - 1, _not_json(error)) from error
-        except ValueError as error:
-            raise trace_error(name, line, error) from error
-        yield line, value
-        position = _skip_space(text, position)
-        position = _skip_space(text, position + text.startswith(",", position))
-
-
-def _is_whole_object(lines: list[str]) -> bool:
-    return any(line.startswith("{") and line.rstrip().endswith("}") for line in lines)
-
-
-def _skip_space(text: str, position: int) -> int:
-    space = _SPACE.match(text, position)
-    return space.end() if space else position
+def _more(file: IO[str], held: int) -> str:
+    """The next line; or several times what is `held` of a value that spans lines, so that it is seldom parsed anew."""
+    if held > limits.MAX_LINE:
+        raise ValueError(f"JSON that spans lines is limited to {limits.MAX_LINE:,} characters a row")
+    more = file.read(min(7 * held, limits.MAX_LINE - held)) if held else ""
+    rest = file.readline(limits.MAX_LINE + 1)
+    if len(rest) > limits.MAX_LINE and not rest.endswith("\n"):
+        raise ValueError(f"the line is longer than the limit of {limits.MAX_LINE:,} characters")
+    return more + rest
 
 
 def _decode(text: str, start: int) -> tuple[Any, int]:
@@ -200,8 +176,20 @@ def _check_nesting(value: Any) -> None:
         raise ValueError(_TOO_DEEP)
 
 
-def _not_json(error: json.JSONDecodeError) -> str:
-    if error.pos >= len(error.doc):
-        return "the JSON is cut short"
-    near = error.doc[error.pos : error.pos + 20]
-    return f"not valid JSON at column {error.colno}, near {near!r} ({error.msg.removesuffix(' at')})"
+def _explain(error: json.JSONDecodeError, start: int) -> tuple[int, str]:
+    """What is wrong with the value at `start`, and how many lines after its first."""
+    text, at = error.doc, error.pos
+    first_line = text[start : start + 1000].partition("\n")[0]
+    next_row_begins = at > start and text.startswith("\n{", at - 1)
+    if at == len(text) or text[at] == "\n" or next_row_begins or error.msg.startswith("Unterminated"):
+        return 0, _CUT_SHORT
+    if not first_line.startswith(("{", "[")):
+        if not first_line.replace("\t", " ").isprintable():
+            return 0, "this is not text; of compressed files, only gzip is read without unpacking"
+        if fields.are_lengths_only(re.split("[,;\t]", first_line)):
+            return 0, f"this CSV trace {fields.LENGTHS_ONLY}"
+        if first_line.startswith("Receive"):
+            return 0, "this log is in SGLang's text format; start it with --log-requests-format json"
+    near = text[at : at + 20].partition("\n")[0]
+    cause = f"not valid JSON at column {error.colno}, near {near!r} ({error.msg.removesuffix(' at')})"
+    return text.count("\n", start, at), cause

@@ -18,7 +18,7 @@ class Trace:
     name: str
     """Where the trace came from."""
     format: str
-    """`mooncake`, `bailian`, `agent sessions`, `request log` or `generated`."""
+    """The name of its format, such as `mooncake` or `request log`, or `generated`."""
     block_size: int
     """Tokens in a block, the unit in which the trace tells what prompts share."""
     timed: bool

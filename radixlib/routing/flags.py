@@ -165,7 +165,7 @@ class _Flags:
         self._take("routing-key-override")
         if isinstance(spec, Mapping) and fold_name(spec["name"]) in ("manual", "consistenthashing"):
             return spec
-        return self._with_options({"name": "manual", "fallback": spec})
+        return self._with_options({"name": "manual", "assignment_mode": "delegate", "fallback": spec})
 
 
 def _as_table(spec: object) -> Any:

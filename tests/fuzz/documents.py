@@ -8,6 +8,7 @@ from radixlib.routing.flags import KNOWN_FLAGS
 from radixlib.routing.policy import find_policy
 from tests.fuzz.choices import words_in
 from tests.gateway.answers import STREAMS
+from tests.replay import writers
 from tests.replay.samples import MOONCAKE, row
 from tests.routing.fleets import POLICIES
 
@@ -60,6 +61,7 @@ TRACES = [
     [{"timestamp": "2025-01-01T00:00:00Z", "body": body, "usage": {"completion_tokens": 3}} for body in BODIES],
     [{"ts": 1.7e12, "prompt_token_ids": list(range(40)), "sampling_params": {"max_tokens": 5}, "cache_salt": "s"}],
 ]
+TRACES += [*writers.SAMPLES.values()]
 TRACE_WORDS = words_in([TRACES, *request_logs.TIME_FIELDS, *request_logs.PROMPT_FIELDS, *fields.SESSION_FIELDS])
 TRACE_WORDS += ["request", "response", "model", "0001-01-01T00:00+23:59", "9999-12-31T23:59-23:59"]
 
@@ -99,6 +101,7 @@ LAUNCH_LINES = [
     "python -m sglang_router.launch_router --policy cache_aware --cache-threshold=0.5 --worker-urls a b --port 1",
     "--pd-disaggregation --prefill p 9000 --decode d --prefill-policy bucket --bucket-adjust-interval-secs 5",
     "--policy prefix_hash --sticky-sessions --max-idle-secs 9 --cb-failure-threshold 2 --load-monitor-interval 1",
+    "cd a && X=1 smg launch --chars-per-token 3 --worker-urls 'a b' c > log 2>&1 | tee log # done",
     "--select_p_d_node_strategy cache_aware --disable-circuit-breaker --worker-urls a",
 ]
 FLAG_WORDS = [*POLICIES, *(f"--{flag}" for flag in sorted(KNOWN_FLAGS))]

@@ -52,7 +52,7 @@ def traces(data):
         choices = Choices(data)
         rows = edited(choices, documents.TRACES, documents.TRACE_WORDS)
         content = lines(rows) if isinstance(rows, list) and choices.randrange(4) else json.dumps(rows, indent=1)
-        options = choices.choice([{}, {}, {"block_size": 16}, {"block_size": 1}, {"time_unit": "ns"}])
+        options = choices.choice([{}, {}, {"block_size": 16}, {"block_size": 1}, {"time_unit": "ns"}, {"requests": 2}])
     try:
         trace = read(content, **options)
     except TraceError:

@@ -80,6 +80,11 @@ def test_an_option_that_one_policy_of_the_line_has_applies():
     assert (router.policies.prefill_policy.cache_threshold, router.chars_per_token) == (0.5, 3)
 
 
+@pytest.mark.parametrize("more, mode", [("", "delegate"), ("--assignment-mode min_load", "min_load")])
+def test_a_new_sticky_key_is_placed_by_the_underlying_policy(more, mode):
+    assert Router.from_args(f"--routing-key-override {more}").policies.default_policy.assignment_mode == mode
+
+
 @pytest.mark.filterwarnings("error")
 def test_flags_are_laid_over_a_configuration():
     base = {

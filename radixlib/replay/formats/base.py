@@ -1,0 +1,32 @@
+"""What a trace format is: a way to recognise its rows, and to turn each into requests."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from radixlib.replay.fields import Row, show
+from radixlib.replay.request import Request
+
+
+class Format(ABC):
+    """An instance reads one trace, and may remember its earlier rows. A wrong row raises `ValueError`."""
+
+    name: ClassVar[str]
+    block_size: ClassVar[int] = 16
+    time_unit: ClassVar[str] = "s"
+    # Whether a row's `block_size` is that of its ids. In a log, it could be any client's field.
+    states_block_size: ClassVar[bool] = False
+    # Why a file of this format may give no request.
+    why_empty: ClassVar[str] = ""
+
+    @staticmethod
+    @abstractmethod
+    def recognises(row: Row) -> bool: ...
+
+    @abstractmethod
+    def requests(self, row: Row) -> Iterable[Request]: ...
+
+    def as_row(self, value: Any) -> Row:
+        if not isinstance(value, dict):
+            raise ValueError(f"a row in the {self.name} format must be a JSON object, not {show(value)}")
+        return value

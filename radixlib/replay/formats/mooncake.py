@@ -1,0 +1,58 @@
+"""Mooncake's rows of block ids, and the sessions that aiperf adds to them."""
+
+from array import array
+from collections.abc import Iterator
+
+from radixlib.replay import fields, request_logs
+from radixlib.replay.fields import Row, required, whole_number
+from radixlib.replay.formats.base import Format
+from radixlib.replay.request import Blocks, Request
+
+
+class Mooncake(Format):
+    name = "mooncake"
+    block_size = 512
+    time_unit = "ms"
+    states_block_size = True
+
+    def __init__(self) -> None:
+        self._has_delays = False
+        self._last_ids: dict[int, array[int]] = {}
+
+    @staticmethod
+    def recognises(row: Row) -> bool:
+        is_text = request_logs.flattened(row) is not None
+        return (row.get("hash_ids") is not None or not is_text) and ("hash_ids" in row or "input_length" in row)
+
+    def requests(self, row: Row) -> Iterator[Request]:
+        session = fields.session_of(row, ("session_id",))
+        length = whole_number("input_length", required(row, "input_length"))
+        if row.get("hash_ids") is not None:
+            blocks = Blocks(length, fields.block_ids(row["hash_ids"]))
+        elif session:  # aiperf makes up text that only this session has
+            blocks = Blocks(0, array("Q"))
+        else:
+            raise ValueError(f"'hash_ids' is missing: the row {fields.LENGTHS_ONLY}")
+        answer = row.get("output_length", request_logs.DEFAULT_OUTPUT_LENGTH)
+        request = Request(
+            fields.time_of(row),
+            blocks,
+            whole_number("output_length", answer),
+            is_output_guessed="output_length" not in row,
+            stated_length=0 if blocks.length else length,
+            session=session or fields.session_of(row),
+        )
+        if session:
+            request.names, request.follows = (session,), session
+            self._has_delays |= row.get("delay") is not None
+            if self._has_delays or row.get("hash_ids") is None:
+                request.think_time = fields.delay_of(row)
+                request.is_increment = not _extends(blocks.ids, self._last_ids.get(session, array("Q")))
+            self._last_ids[session] = blocks.ids
+        yield request
+
+
+def _extends(ids: "array[int]", earlier: "array[int]") -> bool:
+    """Some writers give delays with whole prompts. These repeat the turn before, but for its partial block."""
+    whole = max(len(earlier) - 1, 1)
+    return len(ids) >= len(earlier) > 0 and ids[:whole] == earlier[:whole]

@@ -1,0 +1,37 @@
+"""Plain request logs: bodies, prompts or token ids, as batch files and proxies such as LiteLLM keep them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from radixlib.replay import fields, request_logs
+from radixlib.replay.fields import Row
+from radixlib.replay.formats.base import Format
+from radixlib.replay.request import Request
+
+
+class RequestLog(Format):
+    name = "request log"
+
+    @staticmethod
+    def recognises(row: Row) -> bool:
+        return request_logs.flattened(row) is not None
+
+    def as_row(self, value: Any) -> Row:
+        return super().as_row(request_logs.bare_prompt(value))
+
+    def requests(self, row: Row) -> Iterator[Request]:
+        body = request_logs.flattened(row)
+        if body is None:
+            raise fields.OtherFormatError(f"the row has no prompt, but the fields {fields.show(list(row))}")
+        if "call_type" in body and body.get("cache_hit") in (True, "True"):
+            return  # LiteLLM answered from its own cache of responses, so no engine saw it
+        for request in request_logs.requests_of(body, fields.time_of(body, request_logs.TIME_FIELDS)):
+            response_id = request_logs.response_of(body).get("id")
+            request.names = (request.session, str(response_id)) if response_id else (request.session,)
+            if body.get("previous_response_id"):
+                request.follows = str(body["previous_response_id"])
+                request.is_increment = request.states_whole_length = True
+            elif request.session and body.get("delay") is not None and "session_id" in body:  # aiperf's
+                request.follows, request.think_time = request.session, fields.delay_of(body)
+                request.is_increment = isinstance(body.get("text"), str)
+            yield request
