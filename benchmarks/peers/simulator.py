@@ -20,11 +20,7 @@ from benchmarks.peers.harness import Faster, Row, Sample, Within
 from benchmarks.workloads import CONVERSATION_TRACE
 
 WORKERS = 8
-CAPACITY = 16_384 * 64  # Dynamo's default: that many blocks, of that many tokens
-
-# What Dynamo's default timing model comes to: a full chunk of 8,192 tokens takes 169 ms, and a decode step 6.4 ms
-# for one prompt of the mean length, and a tenth of that more for each further one.
-DYNAMO_SPEEDS = ("--prefill-chunk", "8192", "--prefill-rate", "48k", "--decode-rate", "157", "--batch-slowdown", "0.1")
+DYNAMO_SPEEDS = Path(__file__).with_name("dynamo_speeds.toml")
 
 # Each side is a whole program, from the interpreter's start. Its last line of output is its peak memory.
 OURS = "import sys, radixlib.cli; assert radixlib.cli.main(sys.argv[1:]) == 0"
@@ -64,9 +60,9 @@ def _run(program: str, *arguments: object) -> tuple[float, float, dict]:
     return _clock() - start, int(kibibytes) * 1024 / 1e6, json.loads(results)
 
 
-def ours(policy: str = "kv_cost", speeds: tuple[str, ...] = DYNAMO_SPEEDS) -> Run:
-    fleet = ("--workers", WORKERS, "--capacity", CAPACITY, "--policy", policy)
-    seconds, megabytes, output = _run(OURS, "simulate", CONVERSATION_TRACE, *fleet, *speeds, "--json")
+def ours(policy: str = "kv_cost") -> Run:
+    fleet = ("--workers", WORKERS, "--hardware", DYNAMO_SPEEDS, "--policy", policy)
+    seconds, megabytes, output = _run(OURS, "simulate", CONVERSATION_TRACE, *fleet, "--json")
     return Run(seconds, megabytes, *(output["results"][0][name] for name in Run._fields[2:]))
 
 
@@ -96,7 +92,7 @@ def _repeated(times: int) -> Sample:
     )
     file = io.BytesIO("\n".join(lines).encode())
     start = now()
-    result = simulate(read_trace(file), workers=WORKERS, capacity=CAPACITY)
+    result = simulate(read_trace(file), workers=WORKERS, hardware=DYNAMO_SPEEDS)
     return Sample([(now() - start) / 1e9], 100 * result.hit_rate)
 
 
@@ -126,13 +122,10 @@ ROWS = [
 def main() -> None:
     rows = []
     for policy, router_mode in (("round_robin", "round_robin"), ("kv_cost", "kv_router")):
-        for simulator, run in (
-            ("Dynamo", dynamo(router_mode)),
-            ("radixlib, Dynamo's speeds", ours(policy)),
-            ("radixlib, its own default speeds", ours(policy, ())),
-        ):
+        for simulator, run in (("Dynamo", dynamo(router_mode)), ("radixlib", ours(policy))):
             waits = (f"{seconds:.3f}" for seconds in (run.ttft_mean, run.ttft_p50, run.ttft_p99))
             rows.append([f"`{policy}`", simulator, f"{run.hit_rate:.1%}", *waits, f"{run.tpot_mean * 1000:.1f}"])
+            print(f"{simulator}, {policy}: {run.seconds:.2f} s, {run.megabytes:.0f} MB", file=sys.stderr)
     header = ["Policy", "Simulator", "Hit rate", "Mean TTFT (s)", "p50 (s)", "p99 (s)", "Per output token (ms)"]
     print(report.table(header, rows))
 

@@ -2,7 +2,7 @@
 
 from radixlib import CacheManager, CapacityError, EvictionSpec, HostTier, Lease
 from radixlib.replay.job import Job, KVEvent, private_id, spell_event
-from radixlib.replay.runs import check_capacity
+from radixlib.replay.runs import check_capacity, outcome_of
 from radixlib.replay.trace import Trace
 from radixlib.replay.turns import NONE, turns_of
 
@@ -64,7 +64,12 @@ class Memory:
             self._complete_copies()
 
     def release(self, job: Job) -> None:
-        self._leases.pop(job).release()
+        """After a prefill for another worker, how the turn will end is not known here."""
+        lease = self._leases.pop(job)
+        if job.prefiller is job.decoder:
+            lease.release(outcome_of(self._trace, job.index), answer_len=job.output_length)
+        else:
+            lease.release()
 
     def release_all(self) -> None:
         while self._leases:

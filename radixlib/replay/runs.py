@@ -3,10 +3,10 @@
 import numbers
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from radixlib.replay.checks import check_count, check_real
-from radixlib.replay.trace import Trace
+from radixlib.replay.trace import OUTCOMES, Trace
 
 Progress: TypeAlias = Callable[[int], object]
 
@@ -36,6 +36,11 @@ def warmup_requests(trace: Trace, warmup: object) -> int:
     if count >= len(trace):
         raise ValueError(f"a warmup of {count:,} requests leaves none of the trace's {len(trace):,} to count")
     return count
+
+
+def outcome_of(trace: Trace, index: int) -> Any:
+    """How a request's turn ended, as `Lease.release` takes it."""
+    return OUTCOMES[trace._outcomes.item(index)]
 
 
 def in_batches(count: int, progress: Progress | None) -> Iterator[int]:
