@@ -37,6 +37,7 @@ from radixlib.routing.breaker import CircuitBreaker
 from radixlib.routing.event_index import EventIndex
 from radixlib.routing.policy import RoutingPolicy, RoutingPolicySpec, RoutingRequest, register_routing_policy
 from radixlib.routing.prefix_index import PrefixIndex
+from radixlib.routing.queue import RouteQueue, Ticket
 from radixlib.routing.registry import PolicyRegistry
 from radixlib.routing.results import Candidate, RouterStats, WorkerStats
 from radixlib.routing.router import Router
@@ -73,12 +74,14 @@ __all__ = [
     "RadixError",
     "Role",
     "Route",
+    "RouteQueue",
     "Router",
     "RouterStats",
     "RoutingPolicy",
     "RoutingPolicySpec",
     "RoutingRequest",
     "StaleNodeError",
+    "Ticket",
     "Tokens",
     "TraceError",
     "Transfer",

@@ -1,0 +1,229 @@
+import gc
+import random
+
+import numpy as np
+import pytest
+
+from radixlib import CapacityError, NoWorkerError, RouteQueue, RoutingPolicy
+from tests.routing.fleets import POLICIES, Clock, fleet, split_fleet, tokens, warm
+
+
+def queued(policy=None, urls="a", capacity=None, **options):
+    clock = Clock()
+    router = fleet(policy, urls, capacity, clock)
+    return RouteQueue(router, **options), router, clock
+
+
+def send(queue, prompt, **request):
+    ticket = queue.put(prompt, **request)
+    assert queue.poll() == [ticket]
+    return ticket.route
+
+
+def drain(queue, route):
+    """The tags in the order in which one worker gets them, as it answers each in turn."""
+    tags = []
+    while len(queue):
+        route.release()
+        (ticket,) = queue.poll()
+        route = ticket.route
+        tags.append(ticket.tag)
+    return tags
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("prompt", ["hello", "", [1, 2, 3], [], np.arange(5000)], ids=range(5))
+def test_an_idle_fleet_takes_a_request_at_once(policy, prompt):
+    queue, router, _ = queued(policy, "abc")
+    with send(queue, prompt):
+        assert (len(queue), queue.poll_after, router.stats().load) == (0, None, 1)
+
+
+def test_the_least_work_goes_first_and_a_cached_prefix_is_no_work():
+    queue, router, _ = queued()
+    warm(router, "a", tokens(9, 50_000))
+    running = send(queue, tokens(0, 20_000))
+    for tag, prompt in [("long", tokens(1, 9000)), ("short", tokens(2, 3000)), ("cached", tokens(9, 51_000))]:
+        queue.put(prompt, tag=tag)
+    assert queue.poll() == []
+    assert router.stats().load == 1
+    assert drain(queue, running) == ["cached", "short", "long"]
+
+
+@pytest.mark.parametrize(("waited", "first"), [(1, "short"), (30, "long")])
+def test_waiting_makes_up_for_length(waited, first):
+    queue, _, clock = queued()
+    running = send(queue, tokens(0, 20_000))
+    queue.put(tokens(1, 9000), tag="long")
+    clock.now += waited
+    queue.put(tokens(2, 3000), tag="short")
+    assert drain(queue, running)[0] == first
+
+
+def test_a_worker_that_reports_no_first_token_gets_more_when_its_prefill_should_be_over():
+    queue, _, clock = queued()
+    with send(queue, tokens(0, 20_000)):
+        ticket = queue.put(tokens(1, 3000))
+        while not queue.poll():
+            clock.now += queue.poll_after
+        assert ticket.waited == pytest.approx(1.95)
+
+
+def test_a_request_waits_for_the_worker_that_has_its_history():
+    queue, router, _ = queued(urls="ab")
+    warm(router, "a", tokens(0, 50_000))
+    running = send(queue, tokens(0, 55_000))
+    ticket = queue.put([*tokens(0, 50_000), 7])
+    assert queue.poll() == []
+    running.first_token()
+    assert queue.poll() == [ticket]
+    assert ticket.route.worker.url == "a"
+
+
+def test_a_crowd_that_waits_for_one_worker_spills_to_an_idle_one():
+    queue, router, _ = queued(urls="ab")
+    warm(router, "a", tokens(0, 4000))
+    with send(queue, tokens(0, 5000)):
+        for number in range(1, 30):
+            queue.put(tokens(0, 4000) + tokens(number, 1000))
+        assert [ticket.route.worker.url for ticket in queue.poll()] == ["b"]
+
+
+def test_a_full_queue_refuses_and_keeps_what_it_has():
+    queue, _, _ = queued(max_length=2)
+    running = send(queue, tokens(0, 20_000))
+    for number in 1, 2:
+        queue.put(tokens(number, 3000), tag=number)
+    with pytest.raises(CapacityError, match="max_length of 2"):
+        queue.put("one more")
+    assert drain(queue, running) == [1, 2]
+
+
+def test_no_request_waits_longer_than_max_wait():
+    queue, _, clock = queued(max_wait=0.6)
+    with send(queue, tokens(0, 90_000)):
+        ticket = queue.put(tokens(1, 3000))
+        while not queue.poll():
+            clock.now += queue.poll_after
+        assert ticket.route.state == "open"
+        assert ticket.waited == pytest.approx(0.6)
+
+
+def test_a_request_outlasts_its_worker():
+    queue, router, clock = queued(max_wait=10)
+    with send(queue, tokens(0, 20_000)):
+        first, second = queue.put(tokens(1, 3000)), queue.put(tokens(2, 4000))
+        router.remove_worker("a")
+        assert queue.poll() == []
+        router.add_worker("b")
+        assert queue.poll() == [first]
+        assert first.route.worker.url == "b"
+        router.remove_worker("b")
+        clock.now += 10
+        assert queue.poll() == [second]
+        assert (second.route, type(second.error)) == (None, NoWorkerError)
+
+
+def test_a_request_waits_for_a_worker_that_is_at_its_max_load():
+    queue, router, _ = queued()
+    router.set_max_load("a", 1)
+    with send(queue, "first"):
+        ticket = queue.put("second")
+        assert queue.poll() == []
+    assert queue.poll() == [ticket]
+
+
+def test_split_pools_wait_for_prefill_alone():
+    queue = RouteQueue(split_fleet(prefill="p", decode="d"))
+    with send(queue, tokens(0, 20_000)) as running:
+        ticket = queue.put(tokens(1, 3000))
+        assert queue.poll() == []
+        running.first_token()
+        assert queue.poll() == [ticket]
+        assert ticket.route.decode_worker.url == "d"
+
+
+def test_the_arguments_reach_the_router_as_they_were_given():
+    queue, router, _ = queued(urls="ab")
+    warm(router, "b", tokens(1, 640), namespace="tenant")
+    prompt = tokens(1, 640)
+    ticket = queue.put(prompt, namespace="tenant", exclude=iter(["a"]))
+    prompt.clear()
+    assert queue.poll() == [ticket]
+    assert (ticket.route.worker.url, ticket.route.matched_tokens) == ("b", 640)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error"),
+    [
+        ({"prompt": 5}, TypeError),
+        ({"prompt": [-1]}, ValueError),
+        ({"prompt": "x", "routing_key": 5}, TypeError),
+        ({"prompt": "x", "namespace": [1]}, TypeError),
+        ({"prompt": "x", "exclude": "a"}, TypeError),
+        ({"prompt": "x", "exclude": ["a"]}, NoWorkerError),
+    ],
+)
+def test_a_request_that_cannot_be_routed_is_refused_at_once(arguments, error):
+    queue, _, _ = queued()
+    with pytest.raises(error):
+        queue.put(**arguments)
+    assert len(queue) == 0
+
+
+@pytest.mark.parametrize("options", [{"max_length": 0}, {"max_wait": -1}, {"max_wait": float("nan")}])
+def test_a_wrong_bound_is_named(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        queued(**options)
+
+
+def test_a_policys_error_reaches_its_own_ticket_alone():
+    class Picky(RoutingPolicy):
+        def select(self, workers, request):
+            return workers[request.prompt == "bad"]
+
+    queue, _, _ = queued(Picky())
+    bad, good = queue.put("bad"), queue.put("good")
+    assert queue.poll() == [bad, good]
+    assert (type(bad.error), good.route.state) == (IndexError, "open")
+
+
+@pytest.mark.parametrize("policy", ["least_delay", "cache_aware", "manual", "power_of_two"])
+@pytest.mark.parametrize("seed", range(3))
+def test_each_request_leaves_once_whatever_happens_around_it(policy, seed):
+    queue, router, clock = queued(policy, capacity=30_000, max_wait=20)
+    rng, waiting, routes, lengths = random.Random(seed), [], [], [0] * 30
+    for _ in range(2500):
+        action, url, chat = rng.random(), rng.choice("abc"), rng.randrange(30)
+        if action < 0.4:
+            lengths[chat] = lengths[chat] % 20_000 + 1500
+            if router.workers:
+                waiting.append(queue.put(np.arange(lengths[chat]) + 10**5 * chat, routing_key=str(chat)))
+        elif action < 0.45 and waiting:
+            waiting.pop(rng.randrange(len(waiting))).cancel()
+        elif action < 0.9 and routes:
+            route = routes.pop(rng.randrange(len(routes)))
+            rng.choice([route.release, route.cancel])()
+        elif action > 0.98:
+            known = url in [worker.url for worker in router.workers]
+            router.remove_worker(url) if known else router.add_worker(url, capacity=30_000)
+        clock.now += min(0.3, queue.poll_after or 0.3) if queue.poll_after != 0 else 0
+        for ticket in queue.poll():
+            waiting.remove(ticket)
+            assert (ticket.route is None) != (ticket.error is None)
+            assert ticket.waited <= 20 + 1e-6
+            routes += [ticket.route] if ticket.route else []
+        assert len(queue) == len(waiting)
+    assert router.stats().load == len(routes)
+    router.check()
+
+
+def test_a_ticket_that_is_cancelled_or_dropped_after_its_poll_gives_its_load_back():
+    queue, router, _ = queued(urls="ab")
+    cancelled, dropped = queue.put("one"), queue.put("two")
+    assert len(queue.poll()) == router.stats().load == 2
+    cancelled.cancel()
+    cancelled.cancel()
+    del dropped
+    gc.collect(0)
+    assert (cancelled.route.state, router.stats().load) == ("cancelled", 0)
