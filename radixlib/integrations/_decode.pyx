@@ -35,8 +35,8 @@ cdef int EXTERNAL = read_tier("external")
 
 
 def decode(payload, parse):
-    """The time, events and rank of a batch. `parse` is msgspec's decoder of `_layout.WireBatch`."""
-    cdef list events = [], tokens = []
+    """The time, events, rank and unknown media of a batch. `parse` is msgspec's decoder of `_layout.WireBatch`."""
+    cdef list events = [], tokens = [], unknown_media = []
     cdef Py_ssize_t number = 0
     if type(payload) is not bytes:
         if not PyObject_CheckBuffer(payload):
@@ -49,16 +49,18 @@ def decode(payload, parse):
         raise EventError(f"the payload is no batch of KV events: {error}") from None
     try:
         for item, packed in zip(items, tokens):
-            event = convert(from_array(item) if type(item) is list else fields_of(item), packed)
+            event = convert(from_array(item) if type(item) is list else fields_of(item), packed, unknown_media)
+            if type(event) is BlockStored and type(item) is list and is_vllms_array(item):
+                (<BlockStored>event).counts_copies = True
             if event is not None:
                 events.append(event)
             number += 1
     except (TypeError, ValueError) as error:
         raise EventError(f"event {number} of the batch: {error}") from None
-    return timestamp, events, rank
+    return timestamp, events, rank, tuple(unknown_media)
 
 
-cdef object convert(tuple fields, bytes tokens):
+cdef object convert(tuple fields, bytes tokens, list unknown_media):
     """None for an event that is not about the engine's own blocks in a tier that we know."""
     cdef BlockEvent event
     kind = fields[TYPE]
@@ -67,8 +69,14 @@ cdef object convert(tuple fields, bytes tokens):
     cdef bint is_store = kind == "BlockStored"
     if not is_store and kind != "BlockRemoved":
         return AllBlocksCleared() if kind == "AllBlocksCleared" else None
-    tier = TIER_INDEXES.get(text_or_none(fields[MEDIUM], "medium"))
-    if tier is None or fields[OWNERSHIP] is not None:
+    medium = text_or_none(fields[MEDIUM], "medium")
+    if fields[OWNERSHIP] is not None:
+        return None
+    tier = TIER_INDEXES.get(medium)
+    if tier is None:
+        tier = TIER_INDEXES.get(medium.partition(":")[0].strip().upper().replace("-", "_"))  # "cuda:0" too
+    if tier is None:
+        unknown_media.append(medium)
         return None
     if fields[LOCALITY] == "REMOTE":
         tier = EXTERNAL
@@ -100,6 +108,7 @@ cdef BlockStored convert_store(tuple fields, bytes hashes, bytes tokens, int tie
         adapter = check_int(fields[LORA_ID], "lora_id")
 
     cdef BlockStored event = new_stored(hashes, tokens, block_size, tier)
+    event.counts_copies = fields[GROUP] is not None or keys is not None  # only vLLM has these fields
     if parent is not None:
         event.parent, event.has_parent = read_hash(parent, "parent_block_hash"), True
     if fields[OUR_NAMESPACE] is not None:
@@ -109,6 +118,14 @@ cdef BlockStored convert_store(tuple fields, bytes hashes, bytes tokens, int tie
     if fields[GROUP_KIND] is not None:
         event.full_attention = text_or_none(fields[GROUP_KIND], "kv_cache_spec_kind") in FULL_ATTENTION_KINDS
     return event
+
+
+cdef bint is_vllms_array(list event) except -1:
+    """SGLang's stores end with their medium, and have signed hashes. vLLM announces each copy of a block on its own."""
+    if len(event) != MEDIUM + 1:
+        return len(event) <= MEDIUM or event[LORA_NAME] is None or type(event[LORA_NAME]) is str
+    first = next(iter(event[HASHES]), 0)
+    return type(first) is not int or first >> 63 > 0
 
 
 cdef bint says_more_than(object extra_keys, object adapter) except -1:

@@ -1,22 +1,18 @@
-"""The ZeroMQ sockets of one publisher: its live batches and its replays. Nothing here blocks."""
+"""One publisher's live batches and replays, and the timers that notice its silence. Nothing here blocks."""
 
 import math
 import time
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from radixlib.integrations._extras import needs_extra
 from radixlib.integrations._sequence import Replay, Sequence
+from radixlib.integrations._sockets import Context, Inlet, Socket, attach, messages, new_socket
 
 with needs_extra("events"):
     import zmq
 
 END_OF_REPLAY = b"\xff" * 8
-BATCHES_PER_TURN = 256  # of one socket, before the others have theirs
-
-
-class EndpointInUseError(ValueError):
-    """Another socket is bound to it."""
 
 
 @dataclass(frozen=True)
@@ -35,53 +31,49 @@ class Address:
 def _offset(endpoint: str, rank: int) -> str:
     if rank == 0:
         return endpoint
-    if endpoint.startswith("inproc://"):
+    if endpoint.startswith(("inproc://", "ipc://")):
         return f"{endpoint}_dp{rank}"
     address, _, port = endpoint.rpartition(":")
     if not (address.startswith("tcp://") and port.isdecimal()):
-        raise ValueError(f"with ranks, an endpoint must be tcp://host:port or inproc://name, not {endpoint!r}")
+        raise ValueError(f"with ranks, an endpoint must be tcp://host:port, ipc://path or inproc://name: {endpoint!r}")
     return f"{address}:{int(port) + rank}"
 
 
 class Feed:
+    """Its owner hands it the messages of `inlet` that are its own, and closes the inlet."""
+
     def __init__(
         self,
-        context: "zmq.Context[zmq.Socket[bytes]]",
+        context: Context,
         address: Address,
+        inlet: Inlet,
         sequence: Sequence,
         replay_timeout: float,
         idle_check: float,
     ) -> None:
-        self.address = address
+        self.address, self.inlet, self.topic = address, inlet, address.topic.encode()
         self.follow(sequence)
         self._context = context
         self._replay_timeout = replay_timeout
         self._idle_check = idle_check
-        self._dealer: zmq.Socket[bytes] | None = None
         self._sent: Replay | None = None  # the request whose end marker has not come
-        self._live = self._socket(zmq.SUB, address.endpoint, address.bind)
-        try:
-            self._live.subscribe(address.topic)
-            if address.replay_endpoint is not None:
-                self._dealer = self._socket(zmq.DEALER, address.replay_endpoint)
-        except BaseException:
-            self.close()
-            raise
+        self._heard_since_sent = False
+        self._dealer = None if address.replay_endpoint is None else self._new_dealer()
 
     def follow(self, sequence: Sequence) -> None:
         self.sequence = sequence
-        # When the replay times out or, without one, the next is asked for.
+        # When the replay times out or the next is asked for. With no replay socket, when a lost engine is given up.
         self.due = math.inf if self.address.replay_endpoint is None else 0.0
         sequence.ask()
 
     def close(self) -> None:
-        for socket in self._sockets():
-            socket.close()
+        if self._dealer is not None:
+            self._dealer.close()
 
-    def step(self, ready: Container[object]) -> "list[zmq.Socket[bytes]]":
-        """Take what has arrived at the `ready` sockets, do what is due, and return the sockets to poll."""
+    def step(self, ready: Container[object], live: Iterable[list[bytes]]) -> list[Socket]:
+        """Take `live` and what has arrived at the `ready` sockets, do what is due, and return the sockets to poll."""
         heard = False
-        for number, payload in self._messages(self._dealer, ready):
+        for number, payload in self._batches(messages(self._dealer, ready)):
             if self._sent is None or self._sent is not self.sequence.replay:
                 continue
             self.due = time.monotonic() + self._replay_timeout
@@ -90,15 +82,28 @@ class Feed:
                 self.sequence.on_replay_end(complete=True)
             else:
                 self.sequence.on_replayed(int.from_bytes(number), payload)
-        for number, payload in self._messages(self._live, ready):
+        for number, payload in self._batches(live):
             self.sequence.on_live(int.from_bytes(number), payload)
             heard = True
-        if self.address.replay_endpoint is not None:
+        if self.address.replay_endpoint is None:
+            self._watch_connection()
+        else:
             self._keep_time(heard)
-        return self._sockets()
+        return [] if self._dealer is None else [self._dealer]
+
+    def _watch_connection(self) -> None:
+        """A connection that is back in time has cost nothing, or the next batch's number shows what."""
+        if not self.inlet.is_cut_off or self.sequence.is_silent:
+            self.due = math.inf
+        elif self.due == math.inf:
+            self.due = time.monotonic() + self._replay_timeout
+        elif time.monotonic() >= self.due:
+            self.due = math.inf
+            self.sequence.on_silence()
 
     def _keep_time(self, heard: bool) -> None:
         now = time.monotonic()
+        self._heard_since_sent |= heard
         if self._sent is None:
             if heard:
                 self.due = now + self._idle_check
@@ -106,49 +111,40 @@ class Feed:
                 self.sequence.ask()
         elif self._sent is self.sequence.replay and now >= self.due:
             self.sequence.on_replay_end(complete=False)
+            if not (self._heard_since_sent or self._sent.answered or self._sent.for_gap):
+                self.sequence.on_silence()
         if self.sequence.replay is self._sent:
             return
         if self._sent is not None and self._dealer is not None:
             # Late answers to a request that was given up must not pass for answers to the next.
             self._dealer.close()
             self._dealer = None
-        self._sent = self.sequence.replay
+        self._sent, self._heard_since_sent = self.sequence.replay, False
         self.due = now + (self._idle_check if self._sent is None else self._replay_timeout)
         if self._sent is not None:
             self._request(self._sent.start)
 
     def _request(self, start: int) -> None:
         try:
-            self._dealer = self._dealer or self._socket(zmq.DEALER, self.address.replay_endpoint or "")
+            self._dealer = self._dealer or self._new_dealer()
             self._dealer.send_multipart([b"", start.to_bytes(8)], zmq.DONTWAIT)
         except (zmq.ZMQError, ValueError, OverflowError) as error:  # it then times out like any unanswered request
             self.sequence.note_error(f"a replay could not be asked for: {error}")
 
-    def _messages(self, socket: "zmq.Socket[bytes] | None", ready: Container[object]) -> Iterator[tuple[bytes, bytes]]:
+    def _batches(self, received: Iterable[list[bytes]]) -> Iterator[tuple[bytes, bytes]]:
         """Every framing ends with the number and the payload. Newer replays have a topic before them."""
-        if socket is None or socket not in ready:
-            return
-        for _ in range(BATCHES_PER_TURN):
-            try:
-                frames = socket.recv_multipart(zmq.DONTWAIT)
-            except zmq.Again:
-                return
+        for frames in received:
             if len(frames) >= 3 and len(frames[-2]) == 8:
                 yield frames[-2], frames[-1]
             else:
                 self.sequence.note_error("a message is not a topic, a sequence number and a payload")
 
-    def _sockets(self) -> "list[zmq.Socket[bytes]]":
-        return [socket for socket in (self._live, self._dealer) if socket is not None]
-
-    def _socket(self, kind: int, endpoint: str, bind: bool = False) -> "zmq.Socket[bytes]":
-        socket = self._context.socket(kind)
-        socket.linger, socket.rcvhwm, socket.ipv6 = 0, 100_000, "[" in endpoint
-        socket.heartbeat_ivl, socket.heartbeat_timeout = 10_000, 30_000  # a host that dies closes no connection
+    def _new_dealer(self) -> Socket:
+        endpoint = self.address.replay_endpoint or ""
+        dealer = new_socket(self._context, zmq.DEALER, endpoint)
         try:
-            (socket.bind if bind else socket.connect)(endpoint)
-        except zmq.ZMQError as error:
-            socket.close()
-            kind_of_error = EndpointInUseError if error.errno == zmq.EADDRINUSE else ValueError
-            raise kind_of_error(f"cannot {'bind' if bind else 'connect to'} endpoint {endpoint!r}: {error}") from None
-        return socket
+            attach(dealer, endpoint)
+        except ValueError:
+            dealer.close()
+            raise
+        return dealer

@@ -11,15 +11,15 @@ with needs_extra("events"):
 fields_of = msgspec.structs.astuple
 
 ABSENT = msgspec.UNSET
-TIER_OF_MEDIUM: dict[str | None, Tier] = {
-    None: "gpu",
-    "GPU": "gpu",
-    "CPU": "cpu",
-    "CPU_PINNED": "cpu",
-    "STORAGE": "disk",
-    "DISK": "disk",
-    "EXTERNAL": "external",
+# As the engines, their connectors, LMCache, Dynamo and llm-d name them, in any letter case.
+_MEDIA: dict[Tier, str] = {
+    "gpu": "GPU DEVICE HBM CUDA NPU XPU TPU",
+    "cpu": "CPU CPU_PINNED CPU_TIER1 HOST HOST_PINNED DRAM LOCAL_CPU",
+    "disk": "STORAGE DISK CPU_TIER2 SSD NVME FS LOCAL_DISK",
+    "external": "EXTERNAL REMOTE NETWORK SHARED SHARED_STORAGE OBJ OBJECT_STORE",
 }
+TIER_OF_MEDIUM: dict[str | None, Tier] = {name: tier for tier, names in _MEDIA.items() for name in names.split()}
+TIER_OF_MEDIUM[None] = "gpu"
 FULL_ATTENTION_KINDS = frozenset({"full_attention", "mla_attention", "sink_full_attention"})
 
 

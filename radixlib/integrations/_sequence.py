@@ -14,6 +14,7 @@ logger = logging.getLogger("radixlib.integrations.subscriber")
 
 # Live batches that wait for a replay, and replayed ones that may still arrive live. Engines keep 10,000 by default.
 MAX_REMEMBERED = 2**14
+COUNTS = ("batches", "gaps", "replayed", "losses", "restarts", "silences", "errors", "unknown_media")
 
 
 @dataclass
@@ -32,7 +33,8 @@ class Sequence:
 
     def __init__(self, worker: str, apply: Callable[[str, list[KVEvent]], None], *, can_replay: bool) -> None:
         self.replay: Replay | None = None
-        self.counts = dict.fromkeys(["batches", "gaps", "replayed", "losses", "restarts", "errors"], 0)
+        self.counts = dict.fromkeys(COUNTS, 0)
+        self.is_silent = False
         self.expected = 0
         self._worker = worker
         self._apply = apply
@@ -42,6 +44,7 @@ class Sequence:
         self._waiting: deque[tuple[int, bytes]] = deque()
 
     def on_live(self, number: int, payload: bytes) -> None:
+        self.is_silent = False
         if len(self._waiting) < MAX_REMEMBERED:  # one that is dropped here is a gap like any other
             self._waiting.append((number, payload))
         if len(self._waiting) == 1:
@@ -56,7 +59,7 @@ class Sequence:
     def on_replayed(self, number: int, payload: bytes) -> None:
         replay = self.replay
         assert replay is not None
-        is_first, replay.answered = not replay.answered, True
+        is_first, replay.answered, self.is_silent = not replay.answered, True, False
         if self._digest_of(number) not in (None, hash(payload)):
             self._start_over()
         elif number > self.expected and not is_first:  # the engine's socket drops what it cannot send at once
@@ -70,6 +73,7 @@ class Sequence:
     def on_replay_end(self, *, complete: bool) -> None:
         replay, self.replay = self.replay, None
         assert replay is not None
+        self.is_silent &= not complete
         if complete and not replay.answered and replay.start_was_applied and not replay.for_gap:
             self._start_over()  # it has not reached a number that it sent before
         elif replay.for_gap and not replay.advanced:
@@ -77,6 +81,15 @@ class Sequence:
         elif replay.advanced and not complete:
             self.ask()
         self._drain(counted=True)
+
+    def on_silence(self) -> None:
+        """The engine is gone or hung. If it comes back, it is followed as from a new subscription."""
+        if not self.is_silent:
+            self.is_silent = True
+            self.counts["silences"] += 1
+            logger.warning("%s: forgetting what it holds, since its engine has gone silent", self._worker)
+            self._forget()
+            self.expected, self.replay, self._last_live = 0, None, -1
 
     def note_error(self, what: str) -> None:
         self.counts["errors"] += 1
@@ -114,7 +127,11 @@ class Sequence:
 
     def _take(self, payload: bytes) -> None:
         try:
-            events = decode_batch(payload).events
+            batch = decode_batch(payload)
+            events = batch.events
+            if batch.unknown_media and not self.counts["unknown_media"]:
+                logger.warning("%s: skipping events of the unknown medium %.40r", self._worker, batch.unknown_media[0])
+            self.counts["unknown_media"] += len(batch.unknown_media)
         except (EventError, MemoryError) as error:
             self.note_error(f"forgetting what it holds, since batch {self.expected} cannot be read: {error}")
             events = [AllBlocksCleared()]

@@ -25,11 +25,15 @@ _parse = msgspec.msgpack.Decoder(WireBatch).decode
 
 
 class EventBatch(msgspec.Struct, frozen=True):
-    """One message of an engine: its clock in seconds, its events in order, and its data-parallel rank if it says."""
+    """One message of an engine: its clock in seconds, its events in order, and its data-parallel rank if it says.
+
+    `unknown_media` has the medium of each event that was skipped because that names no tier that we know.
+    """
 
     timestamp: float
     events: list[KVEvent]
     dp_rank: int | None
+    unknown_media: tuple[str, ...] = ()
 
 
 def decode_batch(payload: bytes | bytearray | memoryview) -> EventBatch:

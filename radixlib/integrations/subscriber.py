@@ -10,8 +10,9 @@ from typing import Any, Self
 from radixlib._core.arguments import brief, check_flag, check_int, check_number
 from radixlib.errors import RadixError
 from radixlib.integrations._extras import needs_extra
-from radixlib.integrations._feed import Address, EndpointInUseError, Feed
+from radixlib.integrations._feed import Address, Feed
 from radixlib.integrations._sequence import Sequence
+from radixlib.integrations._sockets import EndpointInUseError, Inlet, Socket
 from radixlib.routing.event_index import EventIndex
 from radixlib.routing.router import Router
 
@@ -29,8 +30,8 @@ class EventSubscriber:
 
     A missed batch is fetched from the engine's replay socket. If the engine no longer has it, does not answer within
     `replay_timeout` seconds, or has restarted, the worker's blocks are forgotten and a warning is logged. An engine
-    that has been silent for `idle_check` seconds is asked whether anything was missed. `context` is needed only for
-    `inproc://` endpoints. Call `close()`, or use a `with` block.
+    that has been silent for `idle_check` seconds is asked whether anything was missed, and its blocks are forgotten
+    if it does not answer. `context` is needed only for `inproc://` endpoints. Call `close()`, or use a `with` block.
     """
 
     def __init__(
@@ -72,8 +73,9 @@ class EventSubscriber:
     ) -> None:
         """Follow the worker `url`, whose engine publishes at `endpoint`, such as `tcp://10.0.0.1:5557`.
 
-        With `ranks=n`, follow the workers `url@0` to `url@{n-1}`, each on the ports plus its rank. `bind` is for an
-        engine that connects to us. A router must have the workers already; after adding one again, subscribe again.
+        With `ranks=n`, follow the workers `url@0` to `url@{n-1}`, each on the ports plus its rank, or at the path
+        plus `_dp{rank}`. `bind` is for an engine that connects to us; workers with different topics may share one such
+        endpoint. A router must have the workers already; after adding one again, subscribe again.
         """
         texts = {"url": url, "endpoint": endpoint, "replay_endpoint": replay_endpoint, "topic": topic}
         for name, value in texts.items():
@@ -84,6 +86,11 @@ class EventSubscriber:
         if ranks is not None:
             ranks = check_int(ranks, "ranks", 1, _MAX_RANKS)
             addresses = {f"{url}@{rank}": base.at_rank(rank) for rank in range(ranks)}
+            live = {address.endpoint for address in addresses.values()}
+            for clash in live & {address.replay_endpoint for address in addresses.values()}:
+                raise ValueError(
+                    f"with {ranks} ranks, {clash!r} would be for both events and replays; set them further apart"
+                )
         if isinstance(self._target, Router):
             for name in addresses:
                 self._target.worker(name)  # raises if it is unknown: what it announced till it was added would be lost
@@ -108,7 +115,7 @@ class EventSubscriber:
         """A dict for each worker.
 
         It has `next_sequence`, and counts of `batches` applied, `gaps` seen, batches `replayed`, `losses` (gaps that
-        could not be filled), `restarts` and `errors`.
+        could not be filled), `restarts`, `silences`, `errors`, and events skipped for `unknown_media`.
         """
         with self._lock:
             sequences = {worker: feed.sequence for worker, feed in self._feeds.items()}
@@ -120,6 +127,9 @@ class EventSubscriber:
             self._closed = True
             self._wake()
         self._thread.join()
+
+    def __repr__(self) -> str:
+        return f"<EventSubscriber {'closed' if self._closed else f'of {len(self._feeds)} workers'}>"
 
     def __enter__(self) -> Self:
         return self
@@ -137,9 +147,10 @@ class EventSubscriber:
                 raise RadixError("the subscriber is closed")
             opened = {}
             for name, address in addresses.items():
-                # Sockets that stay the same are kept: a bound one could not be opened twice.
                 if name not in self._feeds or self._feeds[name].address != address:
-                    opened[name] = Feed(self._context, address, sequences[name], self._replay_timeout, self._idle_check)
+                    inlet = self._inlet_for(name, address, undo)
+                    timing = self._replay_timeout, self._idle_check
+                    opened[name] = Feed(self._context, address, inlet, sequences[name], *timing)
                     undo.callback(opened[name].close)
             undo.pop_all()
             for name, sequence in sequences.items():
@@ -149,6 +160,23 @@ class EventSubscriber:
                 else:
                     self._feeds[name].follow(sequence)
             self._wake()
+
+    def _inlet_for(self, worker: str, address: Address, undo: ExitStack) -> Inlet:
+        """Workers that name one bound endpoint share its socket, and are told apart by their topics."""
+        sharers = {
+            name: feed
+            for name, feed in (self._feeds.items() if address.bind else ())
+            if feed.address.bind and feed.address.endpoint == address.endpoint
+        }
+        for name, feed in sharers.items():
+            if name != worker and feed.address.topic == address.topic:
+                raise ValueError(f"cannot bind endpoint {address.endpoint!r} again with the topic that {name!r} has")
+        if sharers:
+            return next(iter(sharers.values())).inlet
+        watch_peers = address.bind or address.replay_endpoint is None
+        inlet = Inlet(self._context, address.endpoint, address.topic, bind=address.bind, watch_peers=watch_peers)
+        undo.callback(inlet.close)
+        return inlet
 
     def _retire(self, worker: str) -> None:
         """The thread closes the sockets, since it may be polling them."""
@@ -168,7 +196,7 @@ class EventSubscriber:
                     if self._closed:
                         return
                     self._close_retired()
-                    sockets = [one for feed in self._feeds.values() for one in feed.step(ready)]
+                    sockets = self._step(ready)
                     due = min((feed.due for feed in self._feeds.values()), default=math.inf)
                 wait_ms = -1 if due == math.inf else max(0, math.ceil(1000 * (due - time.monotonic())))
                 ready = dict(zmq.zmq_poll([(one, zmq.POLLIN) for one in [waker, *sockets]], wait_ms))
@@ -177,9 +205,25 @@ class EventSubscriber:
         finally:
             self._shut_down()
 
+    def _step(self, ready: dict[object, int]) -> list[Socket]:
+        """Hands each live message to the feed whose topic it has. Returns what to poll."""
+        topics: dict[Inlet, dict[bytes, list[list[bytes]]]] = {}
+        for feed in self._feeds.values():
+            topics.setdefault(feed.inlet, {})[feed.topic] = []
+        for inlet, inboxes in topics.items():
+            for frames in inlet.messages(ready):
+                if (topic := inlet.topic_of(frames[0], inboxes)) is not None:
+                    inboxes[topic].append(frames)
+        sockets = [one for feed in self._feeds.values() for one in feed.step(ready, topics[feed.inlet][feed.topic])]
+        return sockets + [one for inlet in topics for one in inlet.sockets()]
+
     def _close_retired(self) -> None:
-        while self._retired:
-            self._retired.pop().close()
+        if self._retired:
+            for feed in self._retired:
+                feed.close()
+            for inlet in {feed.inlet for feed in self._retired} - {feed.inlet for feed in self._feeds.values()}:
+                inlet.close()
+            self._retired.clear()
 
     def _shut_down(self) -> None:
         with self._lock:
@@ -187,6 +231,8 @@ class EventSubscriber:
             self._close_retired()
             for feed in self._feeds.values():
                 feed.close()
+            for inlet in {feed.inlet for feed in self._feeds.values()}:
+                inlet.close()
             self._wake_reader.close()
             self._wake_writer.close()
             if self._owns_context:

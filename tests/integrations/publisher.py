@@ -13,7 +13,10 @@ CLOCK = itertools.count()
 
 
 class Publisher:
-    def __init__(self, context, endpoint="tcp://127.0.0.1:*", *, topic_in_replay=True, keep=10_000, connect=False):
+    def __init__(
+        self, context, endpoint="tcp://127.0.0.1:*", *, topic_in_replay=True, keep=10_000, connect=False, topic="kv"
+    ):
+        self.topic = topic.encode()
         self.topic_in_replay, self.kept, self.next, self.answers = topic_in_replay, deque(maxlen=keep), 0, True
         self.live, self.replay = context.socket(zmq.XPUB), context.socket(zmq.ROUTER)  # XPUB tells who has joined
         self.live.xpub_verbose = True
@@ -29,7 +32,7 @@ class Publisher:
         payload = events if isinstance(events, bytes) else encode_batch(events, timestamp=next(CLOCK))
         self.kept.append((self.next, payload))
         if not lose:
-            self.live.send_multipart([b"kv", self.next.to_bytes(8), payload])
+            self.live.send_multipart([self.topic, self.next.to_bytes(8), payload])
         self.next += 1
 
     def restart(self):

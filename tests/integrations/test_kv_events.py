@@ -100,6 +100,36 @@ def test_a_short_last_page_and_an_offloaded_copy_without_tokens():
     assert (index.match([*TOKENS, 9, 10, 11]), index.match(TOKENS, tier="cpu")) == ({"a": 10}, {"a": 4})
 
 
+@pytest.mark.parametrize(
+    "medium, tier",
+    [("gpu", "gpu"), ("cuda:0", "gpu"), ("cpu", "cpu"), ("Host-Pinned", "cpu"), ("fs", "disk"), ("OBJ", "external")],
+)
+def test_every_spelling_of_a_medium_is_read(medium, tier):
+    removed = {"type": "BlockRemoved", "block_hashes": [1], "medium": medium}
+    assert [event.tier for event in decoded(stored(medium=medium), removed)] == [tier, tier]
+
+
+def test_an_unknown_medium_is_named():
+    batch = decode_batch(pack([1.5, [stored(medium="TAPE"), stored()], 0]))
+    assert (len(batch.events), batch.unknown_media) == (1, ("TAPE",))
+
+
+def test_copies_are_counted_for_vllm_and_not_for_sglang_in_one_index():
+    index = EventIndex()
+    for version in VERSIONS:
+        events = decode_batch((SAMPLES / version / "00-int-stored-root.msgpack").read_bytes()).events
+        index.apply(version, [*events, *events, BlockRemoved(events[0].block_hashes)])
+    assert index.match([1, 200, 70000, 151643]) == {"vllm-0.10.1": 4, "vllm-0.35.0": 4}
+
+
+@pytest.mark.parametrize(
+    "block_hash, more, is_counted", [(2**63, [], True), (b"h" * 32, [], True), (1, [None], True), (-1, [], False)]
+)
+def test_vllms_arrays_are_told_from_sglangs(block_hash, more, is_counted):
+    event = ["BlockStored", [block_hash], None, TOKENS[:4], 4, None, "GPU", *more]
+    assert bool(index_of(event, event, ["BlockRemoved", [block_hash], "GPU"]).match(TOKENS)) == is_counted
+
+
 def test_what_is_unknown_is_skipped():
     plain = BlockStored([1, 2], None, TOKENS, 4)
     assert decoded(

@@ -1,6 +1,7 @@
 import json
 import random
 import socket
+import tempfile
 import threading
 from pathlib import Path
 
@@ -186,6 +187,67 @@ def test_an_engine_may_connect_to_us_and_subscribing_again_starts_afresh(context
         assert index.match([1]) == {}
 
 
+def test_ranks_at_an_ipc_path(publisher, index):
+    with tempfile.TemporaryDirectory() as folder, EventSubscriber(index) as subscriber:
+        engines = [publisher(f"ipc://{folder}/kv"), publisher(f"ipc://{folder}/kv_dp1")]
+        subscriber.subscribe("a", f"ipc://{folder}/kv", ranks=2)
+        for rank, engine in enumerate(engines):
+            engine.await_subscriber()
+            engine.publish(root(rank))
+        engine.serve_until(lambda: (index.match([0]), index.match([1])) == ({"a@0": 1}, {"a@1": 1}))
+
+
+def test_engines_that_share_one_bound_socket_are_told_apart_by_topic(context, publisher, index):
+    with EventSubscriber(index, context=context) as subscriber:
+        for pod in "pod-1", "pod-11":
+            subscriber.subscribe(pod, "inproc://all", bind=True, topic=f"kv@{pod}")
+        with pytest.raises(ValueError, match="the topic that 'pod-1' has"):
+            subscriber.subscribe("other", "inproc://all", bind=True, topic="kv@pod-1")
+        engines = [publisher("inproc://all", connect=True, topic=f"kv@pod-{n}@model") for n in (12, 1, 11)]
+        for token, engine in enumerate(engines):
+            engine.await_subscriber()
+            engine.publish(root(token))
+        engine.serve_until(lambda: [index.match([token]) for token in range(3)] == [{}, {"pod-1": 1}, {"pod-11": 1}])
+        subscriber.unsubscribe("pod-1")
+        for engine in engines:
+            engine.publish(root(7))
+        engine.serve_until(lambda: index.match([7]) == {"pod-11": 1})
+        assert subscriber.stats()["pod-11"]["restarts"] == 0
+
+
+def test_an_engine_that_stops_answering_is_forgotten_until_it_answers_again(publisher, follow, index, caplog):
+    engine = publisher()
+    counts = follow(engine, idle_check=0.02, replay_timeout=0.1)
+    engine.publish(root(1))
+    engine.serve_until(lambda: index.match([1]))
+    engine.answers = False
+    engine.serve_until(lambda: not index.match([1]))
+    silences, warnings = counts("silences"), caplog.text.count("a: forgetting what it holds, since its engine has gone")
+    assert silences == (warnings,) != (0,)
+    for _ in range(2):  # it goes on asking, without a word more
+        assert engine.replay.poll(10_000) and engine.replay.recv_multipart()
+    assert counts("silences") == silences
+    engine.answers = True
+    engine.serve_until(lambda: index.match([1]))
+
+
+def test_an_engine_with_no_replay_socket_is_forgotten_when_its_connection_stays_down(publisher, follow, index, caplog):
+    engine, idle = publisher(), publisher()
+    counts = follow(engine, replay=False, replay_timeout=0.05)
+    engine.publish(root(1))
+    engine.serve_until(lambda: index.match([1]))
+    engine.close()
+    idle.serve_until(lambda: counts("silences") == (1,))
+    assert index.match([1]) == {} and "gone silent" in caplog.text
+
+
+def test_an_unknown_medium_is_counted_and_named_once(index, caplog):
+    sequence = Sequence("a", index.apply, can_replay=False)
+    for number in range(2):
+        sequence.on_live(number, encode_batch(root(number)).replace(b"GPU", b"TIN"))
+    assert (sequence.counts["unknown_media"], caplog.text.count("unknown medium 'TIN'")) == (2, 1)
+
+
 def test_a_port_can_be_bound_again_straight_after_unsubscribing(index):
     with socket.create_server(("127.0.0.1", 0)) as taken, EventSubscriber(index) as subscriber:
         endpoint = f"tcp://127.0.0.1:{taken.getsockname()[1]}"
@@ -205,7 +267,9 @@ def test_bad_arguments_and_a_clean_stop(index):
         with pytest.raises(ValueError, match="endpoint 'nonsense'"):
             subscriber.subscribe("a", "inproc://kv", replay_endpoint="nonsense")
         with pytest.raises(ValueError, match="with ranks"):
-            subscriber.subscribe("a", "ipc://kv", ranks=2)
+            subscriber.subscribe("a", "tcp://127.0.0.1", ranks=2)
+        with pytest.raises(ValueError, match=r"5558' would be for both events and replays"):
+            subscriber.subscribe("a", "tcp://127.0.0.1:5557", replay_endpoint="tcp://127.0.0.1:5558", ranks=2)
         with pytest.raises(TypeError, match="endpoint must be a str"):
             subscriber.subscribe("a", 5557)
         assert subscriber.stats() == {}
@@ -294,6 +358,6 @@ def test_the_sample_in_the_manual(publisher):
     engine, names = publisher(), {}
     engine.publish(block(0))
     code = sample_that_needs("an engine").replace("tcp://127.0.0.1:5557", engine.endpoint)
-    exec(code.replace("tcp://127.0.0.1:5558", engine.replay_endpoint), names)
+    exec(code.replace("tcp://127.0.0.1:5657", engine.replay_endpoint), names)
     with names["subscriber"]:
         engine.serve_until(lambda: names["router"].explain(PROMPT)[0].matched == 1)
