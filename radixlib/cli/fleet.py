@@ -36,6 +36,7 @@ def add_fleet_options(command: argparse.ArgumentParser, *, workers: str, decode_
     add("--eviction", type=specs, default="lru", metavar="NAME,...", help="eviction policy (default: %(default)s)")
     group.add_argument("--config", metavar="FILE", help="a router's TOML or JSON file; the options above override it")
     group.add_argument("--events", action="store_true", help="the router follows the workers' KV events")
+    group.add_argument("--queue", action="store_true", help="requests wait in the router's queue, not on a worker")
 
     group = command.add_argument_group("a worker")
     presets = ", ".join(preset_names())
@@ -81,7 +82,7 @@ def load_traffic(options: argparse.Namespace) -> Trace:
 def fixed_arguments(options: argparse.Namespace) -> dict[str, Any]:
     """Those arguments of `simulate` that are the same in every run."""
     speeds = {name: value for name, _, _ in _SPEEDS if (value := getattr(options, name)) is not None}
-    plain = ("config", "seed", "closed_loop", "events", "target")
+    plain = ("config", "seed", "closed_loop", "events", "queue", "target")
     return {name: getattr(options, name) for name in plain} | {
         "hardware": replace(as_hardware(options.hardware), **speeds)
     }

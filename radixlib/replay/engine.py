@@ -4,18 +4,12 @@ import heapq
 import math
 from collections import deque
 from collections.abc import Callable
-from typing import Protocol
 
 from radixlib.replay.hardware import Hardware
 from radixlib.replay.job import Job, KVEvent
 from radixlib.replay.measures import Log
 from radixlib.replay.memory import Memory
 from radixlib.replay.timeline import Timeline
-
-
-class Listener(Protocol):
-    def prefilled(self, job: Job) -> None: ...
-    def finished(self, job: Job) -> None: ...
 
 
 class Engine:
@@ -33,7 +27,7 @@ class Engine:
         memory: Memory,
         *,
         number: int,
-        listener: Listener,
+        on_answer: Callable[[int], None],
         publish: Callable[[list[KVEvent]], None] | None,
     ) -> None:
         self._timeline = timeline
@@ -41,7 +35,7 @@ class Engine:
         self._hardware = hardware
         self._memory = memory
         self._number = number
-        self._listener = listener
+        self._on_answer = on_answer
         self._publish = publish
         self._decodes = hardware.decode_rate != math.inf
 
@@ -181,7 +175,7 @@ class Engine:
 
     def _end_prefill(self, job: Job) -> None:
         self._log.workers[job.index] = self._number
-        self._listener.prefilled(job)
+        job.proxy.first_token(job.route, self._log.hit_tokens[job.index])
         if job.decoder is self:
             self._start_decode(job)
         else:
@@ -215,7 +209,8 @@ class Engine:
         if self._hardware.cache_answers and self._decodes and job.prefiller is self:
             self._memory.share_answer(job)
         self._release(job)
-        self._listener.finished(job)
+        job.proxy.release(job.route)
+        self._on_answer(job.index)
 
     def _release(self, job: Job) -> None:
         self._memory.release(job)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from radixlib import ConfigError, Role, Router, RoutingPolicySpec, Worker
@@ -35,9 +36,14 @@ class Fleet:
         """Of the workers that prefill."""
         return "prefill" if self.decode else "regular"
 
-    def new_router(self, seed: int, clock: Callable[[], float], *, remembered: int = 0) -> Router:
-        """A router for these workers, which takes each that prefills to hold at least `remembered` tokens."""
-        router = Router.from_config({} if self.config is None else self.config, seed=seed, clock=clock)
+    def new_routers(self, count: int, seed: int, clock: Callable[[], float], *, remembered: int) -> list[Router]:
+        """Routers for these workers, which take each that prefills to hold at least `remembered` tokens."""
+        new = partial(Router.from_config, {} if self.config is None else self.config, clock=clock)
+        if count == 1:
+            return [self._enrol(new(seed=seed), remembered)]
+        return [self._enrol(new(seed=seed ^ number), remembered) for number in range(count)]
+
+    def _enrol(self, router: Router, remembered: int) -> Router:
         for worker in router.workers:
             router.remove_worker(worker.url)
         if self.policy is not None:

@@ -26,6 +26,7 @@ class Conditions(NamedTuple):
     target: Target | None
     closed_loop: bool
     events: bool
+    queue: bool
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> Self:
@@ -164,6 +165,7 @@ def _preamble(
         "routers": f"{first.routers} routers" if first.routers > 1 else "",
         "speedup": f"arrivals {first.speedup:g} times as fast as in the trace" if first.speedup != 1 else "",
         "events": "KV events" if conditions.events else "",
+        "queue": "a router queue" if conditions.queue else "",
     }
     fixed = [text for name, text in fleet.items() if text and name not in dict(varying)]
     return [

@@ -11,6 +11,7 @@ from radixlib.replay.trace import Trace
 
 if TYPE_CHECKING:
     from radixlib.replay.engine import Engine
+    from radixlib.replay.proxies import Proxy
 
 KVEvent: TypeAlias = events.KVEvent
 
@@ -24,6 +25,7 @@ class Job:
     input_length: int
     output_length: int
     route: Route
+    proxy: "Proxy"
     prefiller: "Engine"
     decoder: "Engine"
     computed: int = field(init=False, default=0)  # prompt tokens that have KV, or will when the current steps end

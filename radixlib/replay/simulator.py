@@ -9,9 +9,10 @@ from radixlib.replay.checks import check_count, check_flag, check_real
 from radixlib.replay.engine import Engine
 from radixlib.replay.fleet import Config, Fleet, build_fleet
 from radixlib.replay.hardware import Hardware, as_hardware
-from radixlib.replay.job import Job, spell_prompt
+from radixlib.replay.job import Job
 from radixlib.replay.measures import Log, SimulationResult
 from radixlib.replay.memory import Memory
+from radixlib.replay.proxies import Proxies, Proxy
 from radixlib.replay.runs import Progress, check_capacity, is_optimal, label_of, warmup_requests
 from radixlib.replay.target import Target
 from radixlib.replay.timeline import Timeline
@@ -35,6 +36,7 @@ def simulate(
     closed_loop: bool = False,
     host_capacity: int = 0,
     events: bool = False,
+    queue: bool = False,
     target: Target | None = None,
 ) -> SimulationResult:
     """Serve `trace` with `workers` (default 8) workers of `capacity` (default: the hardware's) tokens each.
@@ -43,7 +45,8 @@ def simulate(
     takes; `policy`, `workers`, `decode_workers` and `capacity` each override just their own part of it. `hardware` may
     be what `Hardware.load` takes. Requests arrive `speedup` times as fast as in the trace; with `closed_loop`, a turn
     arrives its think time after the answer before it. Each worker that prefills has a host tier of `host_capacity`
-    tokens. With `events`, the router follows the workers' KV events. `target` is for the result's `within_target`.
+    tokens. With `events`, the router follows the workers' KV events; with `queue`, requests wait in a `RouteQueue`.
+    `target` is for the result's `within_target`.
     `warmup` and `progress` are as for `curve`. The same arguments give the same result.
     """
     check_trace(trace)
@@ -55,6 +58,7 @@ def simulate(
         raise TypeError(f"target must be a Target, not {target!r}")
     if host_capacity := check_count("host_capacity", host_capacity, 0):
         check_capacity(trace, host_capacity)
+    routers = 1
     fleet = build_fleet(
         policy=policy,
         workers=workers,
@@ -69,6 +73,8 @@ def simulate(
         eviction=eviction,
         host_capacity=host_capacity,
         events=check_flag("events", events),
+        queue=check_flag("queue", queue),
+        routers=routers,
         speedup=speedup,
         closed_loop=check_flag("closed_loop", closed_loop),
         seed=check_count("seed", seed, 0, 2**63 - 1),
@@ -83,13 +89,14 @@ def simulate(
         decode_workers=len(fleet.decode),
         capacity=sum(worker.capacity for worker in prefillers) // len(prefillers),
         host_capacity=host_capacity,
+        routers=routers,
         speedup=speedup,
         **log.figures(prefillers, warmup, target),
     )
 
 
 class _Simulation:
-    """Does a proxy's part: takes each request to the router, then to its engine, and tells the router how it went."""
+    """Connects the arrivals to the proxies, and those to the engines."""
 
     def __init__(
         self,
@@ -99,20 +106,25 @@ class _Simulation:
         eviction: EvictionSpec,
         host_capacity: int,
         events: bool,
+        queue: bool,
+        routers: int,
         speedup: float,
         closed_loop: bool,
         seed: int,
         progress: Progress | None,
     ) -> None:
         self._trace = trace
-        self._model = fleet.model
         self._log = Log(trace)
         self._timeline = timeline = Timeline()
         self._arrivals = Arrivals(
             trace, timeline, self._arrive, speedup=speedup, closed_loop=closed_loop, progress=progress
         )
-        self._router = fleet.new_router(seed, timeline.clock, remembered=0 if events else host_capacity)
-        self.policy = fleet.policy_label(self._router)
+        replicas = fleet.new_routers(routers, seed, timeline.clock, remembered=0 if events else host_capacity)
+        self.policy = fleet.policy_label(replicas[0])
+        self._proxies = Proxies(
+            [Proxy(trace, timeline, router, model=fleet.model, queue=queue, send=self._send) for router in replicas],
+            seed,
+        )
 
         # More room than all requests together could take changes nothing, and could pass the limit on slots.
         most_blocks = len(trace._ids) + int((trace.output_lengths // trace.block_size + 1).sum())
@@ -128,10 +140,10 @@ class _Simulation:
                 eviction=eviction,
                 events=events and prefills,
             )
-            publish = partial(self._router.apply_events, url) if events and prefills else None
+            publish = partial(self._proxies.apply_events, url) if events and prefills else None
             self._memories.append(memory)
             self._engines[url] = Engine(
-                timeline, self._log, hardware, memory, number=number, listener=self, publish=publish
+                timeline, self._log, hardware, memory, number=number, on_answer=self._arrivals.answered, publish=publish
             )
 
     def run(self) -> Log:
@@ -144,23 +156,15 @@ class _Simulation:
 
     def _arrive(self, index: int) -> None:
         self._log.arrivals[index] = self._timeline.now
-        session = self._trace._sessions.item(index)
-        prompt = spell_prompt(self._trace, index)
-        self._send(index, self._router.route(prompt, model=self._model, routing_key=str(session) if session else None))
+        self._proxies.receive(index)
 
-    def _send(self, index: int, route: Route) -> None:
+    def _send(self, index: int, route: Route, proxy: Proxy) -> None:
         trace = self._trace
         prefiller, decoder = self._engines[route.worker.url], self._engines[route.decode_worker.url]
         lengths = trace.input_lengths.item(index), trace.output_lengths.item(index)
-        job = Job(index, trace._key(index), *lengths, route, prefiller, decoder)
+        job = Job(index, trace._key(index), *lengths, route, proxy, prefiller, decoder)
         if prefiller.can_hold(job) and (decoder is prefiller or decoder.can_hold(job)):
             prefiller.submit(job)
         else:
-            self.finished(job)
-
-    def prefilled(self, job: Job) -> None:
-        job.route.first_token(cached_tokens=self._log.hit_tokens[job.index])
-
-    def finished(self, job: Job) -> None:
-        job.route.release()
-        self._arrivals.answered(job.index)
+            proxy.release(route)
+            self._arrivals.answered(index)

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -26,3 +27,22 @@ class Timeline:
             self.now, _, action, argument = heapq.heappop(due)
             action(argument)
         self.now = time
+
+
+class Alarm:
+    """Runs an action once, at the earliest of the times that it was set for since it last ran."""
+
+    def __init__(self, timeline: Timeline, action: Callable[[], None]) -> None:
+        self._timeline = timeline
+        self._action = action
+        self._due = math.inf
+
+    def ring_within(self, delay: float) -> None:
+        if (due := self._timeline.now + delay) < self._due:
+            self._due = due
+            self._timeline.after(delay, self._ring, due)
+
+    def _ring(self, due: float) -> None:
+        if due == self._due:
+            self._due = math.inf
+            self._action()

@@ -2,12 +2,13 @@ import gc
 import math
 import random
 from dataclasses import replace
+from unittest.mock import MagicMock, call
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from radixlib import ConfigError, RoutingPolicy
+from radixlib import CacheManager, ConfigError, RoutingPolicy
 from radixlib.replay import Hardware, Target, curve, generate_trace, read_trace, simulate
 from tests.replay.fleets import NO_DECODE, SIMPLE, prompts, serve
 from tests.replay.samples import read, row
@@ -149,7 +150,8 @@ def test_waits_agree_with_queueing_theory():
     st.integers(0, 2),
     st.sampled_from([SIMPLE, NO_DECODE, replace(SIMPLE, cache_answers=True, host_rate=70)]),
     st.fixed_dictionaries(
-        {"closed_loop": st.booleans(), "events": st.booleans(), "host_capacity": st.sampled_from([0, 50, 500])}
+        dict.fromkeys(("closed_loop", "events", "queue"), st.booleans())
+        | {"host_capacity": st.sampled_from([0, 50, 500])}
     ),
 )
 def test_every_request_that_fits_is_served_however_tight_the_memory(requests, workers, decode_workers, hardware, more):
@@ -244,6 +246,7 @@ def test_a_config_with_several_models_is_refused(chat):
         ({"host_capacity": -1}, ValueError),
         ({"closed_loop": "no"}, TypeError),
         ({"events": 1}, TypeError),
+        ({"queue": None}, TypeError),
         ({"target": 5}, TypeError),
     ],
 )
@@ -306,3 +309,34 @@ def test_a_config_gives_workers_their_own_speeds(tmp_path):
 def test_a_wrong_speed_in_a_config_names_its_worker(chat, metadata):
     with pytest.raises(ConfigError, match="worker 'http://a'"):
         simulate(chat, config={"workers": [{"url": "http://a", "metadata": metadata}]})
+
+
+def test_the_queue_sends_short_work_first_and_its_wait_counts():
+    trace = prompts((0, 0, 10_000, 1), (0.1, 2000, 10_000, 1), (0.2, 4000, 1000, 1))
+    hardware = Hardware(decode_rate=math.inf)
+    direct, queued = (serve(trace, hardware, policy=None, queue=queue).ttft_mean for queue in (False, True))
+    assert (direct, queued) == pytest.approx(((1 + 1.9 + 1.9) / 3, (1 + 2 + 0.9) / 3))
+
+
+def test_adaptive_is_told_how_each_turn_ended(monkeypatch):
+    ends = []
+
+    class Recorded:
+        def __init__(self, *arguments, **options):
+            self._manager = CacheManager(*arguments, **options)
+
+        def acquire(self, *arguments, **options):
+            lease = self._manager.acquire(*arguments, **options)
+            spy = MagicMock(wraps=lease, cached_len=lease.cached_len)
+            spy.__enter__.return_value = spy
+            ends.append(spy.release)
+            return spy
+
+    stops = [{"stop": "tool_use", "out": 7}, {"stop": "end_turn", "out": 3}, {"out": 1}]
+    trace = read([{"requests": [{"t": n, "in": 70, "hash_ids": [n]} | stop for n, stop in enumerate(stops)]}])
+    for module in ("memory", "sizing"):
+        monkeypatch.setattr(f"radixlib.replay.{module}.CacheManager", Recorded)
+    simulate(trace, eviction="adaptive")
+    curve(trace, [1000], eviction="adaptive")
+    expected = [call("tool_call", answer_len=7), call("end_of_turn", answer_len=3), call(None, answer_len=1)]
+    assert [release.call_args for release in ends] == 2 * expected

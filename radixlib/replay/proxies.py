@@ -1,0 +1,96 @@
+"""What stands between the clients and the workers: one router or several replicas, each perhaps behind a queue."""
+
+import random
+from collections.abc import Callable, Sequence
+
+from radixlib import Route, RouteQueue, Router
+from radixlib.replay.job import KVEvent, spell_prompt
+from radixlib.replay.timeline import Alarm, Timeline
+from radixlib.replay.trace import Trace
+
+MAX_ROUTERS = 64
+SYNC_DELAY = 0.01  # seconds for which a replica gathers its updates before its peers get them
+_HEARTBEAT = 5  # seconds; peers forget the load of a replica that stays silent
+_SOONEST_POLL = 1e-6
+
+
+class Proxy:
+    """Takes requests to its router, hands them to `send` with their routes, and tells the router how they went."""
+
+    def __init__(
+        self,
+        trace: Trace,
+        timeline: Timeline,
+        router: Router,
+        *,
+        model: str | None,
+        queue: bool,
+        send: Callable[[int, Route, "Proxy"], None],
+    ) -> None:
+        self.router = router
+        self.peers: Sequence[Router] = ()
+        self._trace = trace
+        self._timeline = timeline
+        self._model = model
+        self._send = send
+        self._queue = RouteQueue(router, max_length=len(trace)) if queue else None
+        self._open = 0
+        self._poll = Alarm(timeline, self._send_ready)
+        self._sync = Alarm(timeline, self._tell_peers)
+
+    def receive(self, index: int) -> None:
+        session = self._trace._sessions.item(index)
+        prompt, key = spell_prompt(self._trace, index), str(session) if session else None
+        self._open += 1
+        if self._queue is None:
+            self._send(index, self.router.route(prompt, self._model, routing_key=key), self)
+        else:
+            self._queue.put(prompt, self._model, routing_key=key, tag=index)
+        self._note_change()
+
+    def first_token(self, route: Route, cached_tokens: int) -> None:
+        route.first_token(cached_tokens)
+        self._note_change()
+
+    def release(self, route: Route) -> None:
+        route.release()
+        self._open -= 1
+        self._note_change()
+
+    def _note_change(self) -> None:
+        if self._queue:
+            self._poll.ring_within(0)
+        if self.peers:
+            self._sync.ring_within(SYNC_DELAY)
+
+    def _send_ready(self) -> None:
+        assert self._queue is not None
+        for ticket in self._queue.poll():
+            if ticket.route is None:
+                raise ticket.error or AssertionError
+            self._send(ticket.tag, ticket.route, self)
+            if self.peers:
+                self._sync.ring_within(SYNC_DELAY)
+        if (delay := self._queue.poll_after) is not None:
+            self._poll.ring_within(max(delay, _SOONEST_POLL))
+
+    def _tell_peers(self) -> None:
+        if self._open:
+            self._sync.ring_within(_HEARTBEAT)
+
+
+class Proxies:
+    """Each request goes to one of them at random, as behind a load balancer. All of them get the KV events."""
+
+    def __init__(self, proxies: Sequence[Proxy], seed: int) -> None:
+        self._proxies = proxies
+        self._random = random.Random(seed)
+        for proxy in proxies:
+            proxy.peers = [other.router for other in proxies if other is not proxy]
+
+    def receive(self, index: int) -> None:
+        self._random.choice(self._proxies).receive(index)
+
+    def apply_events(self, url: str, events: list[KVEvent]) -> None:
+        for proxy in self._proxies:
+            proxy.router.apply_events(url, events)
