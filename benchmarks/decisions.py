@@ -108,7 +108,7 @@ def score(setting: Setting, policy: str, options: argparse.Namespace) -> Score:
     if policy == TUNED:
         return min(score(setting, f"kv_cost:prefill_load_scale={weight}", options) for weight in PREFILL_WEIGHTS)
     spec = LMetric() if policy == "lmetric" else OURS if policy == EARLIER else parse_policy(policy)
-    with patch("radixlib.replay.fleet.Router", options.earlier) if policy == EARLIER else nullcontext():
+    with patch("radixlib.replay._simulation.fleet.Router", options.earlier) if policy == EARLIER else nullcontext():
         return measure(setting, options, policy=spec)
 
 

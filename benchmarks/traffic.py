@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.workloads import TRACES
 from radixlib.replay import Trace, draw_sessions, generate_trace, read_trace
-from radixlib.replay.turns import turns_of
+from radixlib.replay._common.turns import turns_of
 
 TICK = 3  # seconds to which the conversation trace rounds its times
 AGENT_RUNS, AGENT_TURNS, AGENT_PAUSE = 300, 60, 300  # the last two at most, in requests and seconds

@@ -26,6 +26,7 @@ MAY_IMPORT = {
 INNER_FOLDERS = {
     "cache": ["_leases", "_cache", "_layers", "eviction", "_store"],
     "routing": ["policies", "_selectors", "_fleet", "_index"],
+    "replay": ["_reports", "_bounds", "_simulation", "_reading", "_common"],
 }
 PUBLIC_MODULES = [
     "radixlib",

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from radixlib import RadixError, __version__
 from radixlib.cli import curve, plan, simulate
 from radixlib.cli.arguments import Parser
-from radixlib.replay import report
+from radixlib.replay._reports import report
 from radixlib.replay.plots import check_plot_path
 
 __all__ = ["main"]

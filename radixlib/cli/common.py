@@ -9,8 +9,8 @@ from tqdm import tqdm
 
 from radixlib.cli.arguments import one
 from radixlib.replay import Trace, generate_trace, read_trace, units
+from radixlib.replay._common.runs import Progress
 from radixlib.replay.reader import TIME_UNITS
-from radixlib.replay.runs import Progress
 from radixlib.replay.workloads import WORKLOADS
 
 

@@ -7,7 +7,8 @@ from functools import partial
 
 from radixlib.cli.arguments import Gather, list_of
 from radixlib.cli.common import add_common_options, load_trace, progress_bar, sizes_of, warmup_of
-from radixlib.replay import capacity_for, curve, plot, report, units
+from radixlib.replay import capacity_for, curve, plot, units
+from radixlib.replay._reports import report
 from radixlib.replay.sizing import check_reachable, default_capacities
 
 ABOUT = "hit rate against the capacity of one pooled cache"

@@ -13,7 +13,8 @@ from radixlib.cli.fleet import (
     fixed_arguments,
     load_traffic,
 )
-from radixlib.replay import fleet_report, plan, plot, report, units
+from radixlib.replay import plan, plot, units
+from radixlib.replay._reports import fleet_report, report
 
 ABOUT = "find the smallest fleet that meets a latency target"
 

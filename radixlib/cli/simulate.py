@@ -12,7 +12,8 @@ from radixlib.cli.fleet import (
     fixed_arguments,
     load_traffic,
 )
-from radixlib.replay import fleet_report, plot, report, simulate
+from radixlib.replay import plot, simulate
+from radixlib.replay._reports import fleet_report, report
 
 ABOUT = "compare routing policies and fleets in a simulation; every combination of the lists is run"
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from radixlib import ConfigError
-from radixlib.replay.checks import check_count, check_real
+from radixlib.replay._common.checks import check_count, check_real
 
 _PRESETS = Path(__file__).with_name("presets")
 _SLOWEST = 1e-3

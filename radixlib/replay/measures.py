@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from radixlib.replay._common.turns import turns_of
 from radixlib.replay.hardware import Hardware, prefill_seconds
 from radixlib.replay.target import Target, within
 from radixlib.replay.trace import Trace
-from radixlib.replay.turns import turns_of
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from radixlib.replay.best_case import BestCase
-from radixlib.replay.checks import check_count, check_flag, check_real
-from radixlib.replay.fleet import MAX_WORKERS, Fleet, build_fleet, lists_split_pools
+from radixlib.replay._bounds.best_case import BestCase
+from radixlib.replay._common.checks import check_count, check_flag, check_real
+from radixlib.replay._common.runs import check_capacity, warmup_requests
+from radixlib.replay._simulation.fleet import MAX_WORKERS, Fleet, build_fleet, lists_split_pools
 from radixlib.replay.hardware import as_hardware
 from radixlib.replay.measures import SimulationResult
-from radixlib.replay.runs import check_capacity, warmup_requests
 from radixlib.replay.simulator import simulate
 from radixlib.replay.target import Target
 from radixlib.replay.trace import Trace, check_trace

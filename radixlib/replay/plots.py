@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from radixlib.replay.fleet_report import plan_labels, show_workers, varying_settings
+from radixlib.replay._common.runs import is_optimal
+from radixlib.replay._reports.fleet_report import plan_labels, show_workers, varying_settings
+from radixlib.replay._reports.report import printable
 from radixlib.replay.measures import SimulationResult
 from radixlib.replay.planner import Plan
-from radixlib.replay.report import printable
-from radixlib.replay.runs import is_optimal
 from radixlib.replay.sizing import CurvePoint
 from radixlib.replay.units import decimals_for
 

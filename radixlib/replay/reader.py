@@ -11,15 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from radixlib import TraceError
-from radixlib.replay import fields, limits, request_logs
-from radixlib.replay.builder import TraceBuilder
-from radixlib.replay.checks import check_count
-from radixlib.replay.fields import show, whole_number
-from radixlib.replay.formats import FORMATS
-from radixlib.replay.formats.base import Format
-from radixlib.replay.hashing import hash_blocks
-from radixlib.replay.request import Blocks, Request
-from radixlib.replay.sources import Source, files_of, json_values, name_of, trace_error
+from radixlib.replay import limits
+from radixlib.replay._common.checks import check_count
+from radixlib.replay._common.hashing import hash_blocks
+from radixlib.replay._reading import fields, request_logs
+from radixlib.replay._reading.builder import TraceBuilder
+from radixlib.replay._reading.fields import show, whole_number
+from radixlib.replay._reading.formats import FORMATS
+from radixlib.replay._reading.formats.base import Format
+from radixlib.replay._reading.request import Blocks, Request
+from radixlib.replay._reading.sources import Source, files_of, json_values, name_of, trace_error
 from radixlib.replay.trace import Trace
 
 TIME_UNITS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}

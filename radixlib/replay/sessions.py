@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from radixlib.replay import limits
-from radixlib.replay.checks import check_count, check_real
+from radixlib.replay._common.checks import check_count, check_real
+from radixlib.replay._common.turns import turns_of
 from radixlib.replay.trace import Trace, check_trace, offsets_of, positions_in_rows
-from radixlib.replay.turns import turns_of
 
 
 def draw_sessions(trace: Trace, sessions: int, rate: float, *, seed: int = 0) -> Trace:

@@ -4,18 +4,18 @@ import os
 from functools import partial
 
 from radixlib import ConfigError, EvictionSpec, Route, RoutingPolicySpec
-from radixlib.replay.arrivals import Arrivals
-from radixlib.replay.checks import check_count, check_flag, check_real
-from radixlib.replay.engine import Engine
-from radixlib.replay.fleet import Config, Fleet, build_fleet
+from radixlib.replay._common.checks import check_count, check_flag, check_real
+from radixlib.replay._common.runs import Progress, check_capacity, is_optimal, label_of, warmup_requests
+from radixlib.replay._simulation.arrivals import Arrivals
+from radixlib.replay._simulation.engine import Engine
+from radixlib.replay._simulation.fleet import Config, Fleet, build_fleet
+from radixlib.replay._simulation.job import Job
+from radixlib.replay._simulation.memory import Memory
+from radixlib.replay._simulation.proxies import Proxies, Proxy
+from radixlib.replay._simulation.timeline import Timeline
 from radixlib.replay.hardware import Hardware, as_hardware
-from radixlib.replay.job import Job
 from radixlib.replay.measures import Log, SimulationResult
-from radixlib.replay.memory import Memory
-from radixlib.replay.proxies import Proxies, Proxy
-from radixlib.replay.runs import Progress, check_capacity, is_optimal, label_of, warmup_requests
 from radixlib.replay.target import Target
-from radixlib.replay.timeline import Timeline
 from radixlib.replay.trace import Trace, check_trace
 
 

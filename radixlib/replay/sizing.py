@@ -8,9 +8,9 @@ from functools import cached_property
 import numpy as np
 
 from radixlib import CacheManager, ConfigError, EvictionSpec
-from radixlib.replay.checks import check_real
-from radixlib.replay.optimal import Future
-from radixlib.replay.runs import (
+from radixlib.replay._bounds.optimal import Future
+from radixlib.replay._common.checks import check_real
+from radixlib.replay._common.runs import (
     Progress,
     check_capacity,
     in_batches,

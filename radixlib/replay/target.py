@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from radixlib.replay.checks import check_real
+from radixlib.replay._common.checks import check_real
 from radixlib.replay.units import parse_seconds
 
 _ROUNDING = 1 + 1e-9  # times are sums of floats, and one that equals its limit meets it

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from radixlib.replay.checks import check_count
-from radixlib.replay.hashing import scramble
+from radixlib.replay._common.checks import check_count
+from radixlib.replay._common.hashing import scramble
 
 OUTCOMES = (None, "tool_call", "end_of_turn", "end_of_conversation")
 

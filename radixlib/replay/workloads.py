@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from radixlib import ConfigError
-from radixlib.replay.builder import TraceBuilder
-from radixlib.replay.checks import check_count
+from radixlib.replay._common.checks import check_count
+from radixlib.replay._reading.builder import TraceBuilder
 from radixlib.replay.trace import Trace
 
 BLOCK_SIZE = 64

@@ -3,7 +3,7 @@
 import inspect
 import json
 
-from radixlib.replay import fields, request_logs
+from radixlib.replay._reading import fields, request_logs
 from radixlib.routing.flags import KNOWN_FLAGS
 from radixlib.routing.policy import find_policy
 from tests.fuzz.choices import words_in

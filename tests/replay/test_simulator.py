@@ -334,7 +334,7 @@ def test_adaptive_is_told_how_each_turn_ended(monkeypatch):
 
     stops = [{"stop": "tool_use", "out": 7}, {"stop": "end_turn", "out": 3}, {"out": 1}]
     trace = read([{"requests": [{"t": n, "in": 70, "hash_ids": [n]} | stop for n, stop in enumerate(stops)]}])
-    for module in ("memory", "sizing"):
+    for module in ("_simulation.memory", "sizing"):
         monkeypatch.setattr(f"radixlib.replay.{module}.CacheManager", Recorded)
     simulate(trace, eviction="adaptive")
     curve(trace, [1000], eviction="adaptive")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from radixlib.replay import curve, draw_sessions, generate_trace
-from radixlib.replay.turns import turns_of
+from radixlib.replay._common.turns import turns_of
 from tests.replay.fleets import serve, turns
 from tests.replay.samples import contents, read
 

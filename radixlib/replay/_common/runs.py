@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
-from radixlib.replay.checks import check_count, check_real
+from radixlib.replay._common.checks import check_count, check_real
 from radixlib.replay.trace import OUTCOMES, Trace
 
 Progress: TypeAlias = Callable[[int], object]

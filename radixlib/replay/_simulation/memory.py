@@ -1,10 +1,10 @@
 """A simulated worker's KV memory: a real `CacheManager`, with one symbol for each of the trace's blocks."""
 
 from radixlib import CacheManager, CapacityError, EvictionSpec, HostTier, Lease
-from radixlib.replay.job import Job, KVEvent, private_id, spell_event
-from radixlib.replay.runs import check_capacity, outcome_of
+from radixlib.replay._common.runs import check_capacity, outcome_of
+from radixlib.replay._common.turns import NONE, turns_of
+from radixlib.replay._simulation.job import Job, KVEvent, private_id, spell_event
 from radixlib.replay.trace import Trace
-from radixlib.replay.turns import NONE, turns_of
 
 
 class Memory:

@@ -4,10 +4,20 @@ from collections.abc import Iterator
 from typing import Any
 
 from radixlib.gateway import prompt_of
-from radixlib.replay import fields, limits
-from radixlib.replay.fields import Row, Time, as_object, first_present, show, to_number, token_ids, whole_number
-from radixlib.replay.hashing import digest
-from radixlib.replay.request import Request
+from radixlib.replay import limits
+from radixlib.replay._common.hashing import digest
+from radixlib.replay._reading import fields
+from radixlib.replay._reading.fields import (
+    Row,
+    Time,
+    as_object,
+    first_present,
+    show,
+    to_number,
+    token_ids,
+    whole_number,
+)
+from radixlib.replay._reading.request import Request
 
 CHARS_PER_TOKEN = 4
 DEFAULT_OUTPUT_LENGTH = 256

@@ -6,10 +6,10 @@ It reads the attributes of the GenAI conventions, and the numbered ones of OpenL
 from collections.abc import Iterator
 from typing import Any
 
-from radixlib.replay import fields, request_logs
-from radixlib.replay.fields import Row, as_object, first_present, objects_in, parsed
-from radixlib.replay.formats.base import Format
-from radixlib.replay.request import Request
+from radixlib.replay._reading import fields, request_logs
+from radixlib.replay._reading.fields import Row, as_object, first_present, objects_in, parsed
+from radixlib.replay._reading.formats.base import Format
+from radixlib.replay._reading.request import Request
 
 _NESTING = ("resourceSpans", "resource_spans", "batches", "scopeSpans", "scope_spans", "spans")
 _START_FIELDS = ("startTimeUnixNano", "start_time_unix_nano", "start_time", "startTime")

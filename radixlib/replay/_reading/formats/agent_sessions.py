@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterator
 
-from radixlib.replay import fields, limits
-from radixlib.replay.fields import Row, Time, blaming_item, objects_in, required, time_number, whole_number
-from radixlib.replay.formats.base import Format
-from radixlib.replay.request import Blocks, Request
+from radixlib.replay import limits
+from radixlib.replay._reading import fields
+from radixlib.replay._reading.fields import Row, Time, blaming_item, objects_in, required, time_number, whole_number
+from radixlib.replay._reading.formats.base import Format
+from radixlib.replay._reading.request import Blocks, Request
 
 _ROUNDING = 1.0  # seconds: some writers round a request's time, but not its subagent's
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from radixlib.replay.fields import Row, session_of
-from radixlib.replay.formats.mooncake import Mooncake
-from radixlib.replay.request import Request
+from radixlib.replay._reading.fields import Row, session_of
+from radixlib.replay._reading.formats.mooncake import Mooncake
+from radixlib.replay._reading.request import Request
 
 
 class Bailian(Mooncake):

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from radixlib.replay import fields, request_logs
-from radixlib.replay.fields import Row
-from radixlib.replay.formats.base import Format
-from radixlib.replay.request import Request
+from radixlib.replay._reading import fields, request_logs
+from radixlib.replay._reading.fields import Row
+from radixlib.replay._reading.formats.base import Format
+from radixlib.replay._reading.request import Request
 
 
 class RequestLog(Format):

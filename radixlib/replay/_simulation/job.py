@@ -10,8 +10,8 @@ from radixlib import Route, events
 from radixlib.replay.trace import Trace
 
 if TYPE_CHECKING:
-    from radixlib.replay.engine import Engine
-    from radixlib.replay.proxies import Proxy
+    from radixlib.replay._simulation.engine import Engine
+    from radixlib.replay._simulation.proxies import Proxy
 
 KVEvent: TypeAlias = events.KVEvent
 

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from radixlib.replay.fields import Time
+from radixlib.replay._reading.fields import Time
 
 
 class Blocks(NamedTuple):

@@ -3,10 +3,10 @@
 from array import array
 from collections.abc import Iterator
 
-from radixlib.replay import fields, request_logs
-from radixlib.replay.fields import Row, required, whole_number
-from radixlib.replay.formats.base import Format
-from radixlib.replay.request import Blocks, Request
+from radixlib.replay._reading import fields, request_logs
+from radixlib.replay._reading.fields import Row, required, whole_number
+from radixlib.replay._reading.formats.base import Format
+from radixlib.replay._reading.request import Blocks, Request
 
 
 class Mooncake(Format):

@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
-from radixlib.replay.fields import Row, show
-from radixlib.replay.request import Request
+from radixlib.replay._reading.fields import Row, show
+from radixlib.replay._reading.request import Request
 
 
 class Format(ABC):

@@ -5,11 +5,11 @@ import math
 from collections import deque
 from collections.abc import Callable
 
+from radixlib.replay._simulation.job import Job, KVEvent
+from radixlib.replay._simulation.memory import Memory
+from radixlib.replay._simulation.timeline import Timeline
 from radixlib.replay.hardware import Hardware
-from radixlib.replay.job import Job, KVEvent
 from radixlib.replay.measures import Log
-from radixlib.replay.memory import Memory
-from radixlib.replay.timeline import Timeline
 
 
 class Engine:

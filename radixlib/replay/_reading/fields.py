@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple, TypeAlias
 
 from radixlib.replay import limits
-from radixlib.replay.hashing import digest
+from radixlib.replay._common.hashing import digest
 
 Row: TypeAlias = Mapping[str, Any]
 

@@ -4,8 +4,8 @@ import random
 from collections.abc import Callable, Sequence
 
 from radixlib import Route, RouteQueue, Router
-from radixlib.replay.job import KVEvent, spell_prompt
-from radixlib.replay.timeline import Alarm, Timeline
+from radixlib.replay._simulation.job import KVEvent, spell_prompt
+from radixlib.replay._simulation.timeline import Alarm, Timeline
 from radixlib.replay.trace import Trace
 
 MAX_ROUTERS = 64

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import IO, Any, TypeAlias
 
 from radixlib import TraceError
-from radixlib.replay import fields, limits
+from radixlib.replay import limits
+from radixlib.replay._reading import fields
 
 Source: TypeAlias = str | os.PathLike[str] | IO[bytes]
 

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from radixlib.replay import limits
-from radixlib.replay.hashing import scramble
-from radixlib.replay.lengths import resized
+from radixlib.replay._common.hashing import scramble
+from radixlib.replay._reading.lengths import resized
 from radixlib.replay.trace import OUTCOMES, Trace, gather, offsets_of, positions_in_rows
 
 

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-from radixlib.replay.fleet import Config, listed_hardware
+from radixlib.replay._reading.request_logs import DEFAULT_OUTPUT_LENGTH
+from radixlib.replay._reports.report import about_trace, printable, table
+from radixlib.replay._simulation.fleet import Config, listed_hardware
 from radixlib.replay.hardware import Hardware
 from radixlib.replay.measures import SimulationResult
 from radixlib.replay.planner import Plan
-from radixlib.replay.report import about_trace, printable, table
-from radixlib.replay.request_logs import DEFAULT_OUTPUT_LENGTH
 from radixlib.replay.target import Target
 from radixlib.replay.trace import Trace
 from radixlib.replay.units import decimals_for, format_count, format_share

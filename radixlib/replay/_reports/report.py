@@ -7,9 +7,9 @@ from dataclasses import asdict
 from pathlib import PurePath
 from typing import Any
 
+from radixlib.replay._common.runs import is_optimal
+from radixlib.replay._reading.request_logs import CHARS_PER_TOKEN
 from radixlib.replay.hardware import Hardware
-from radixlib.replay.request_logs import CHARS_PER_TOKEN
-from radixlib.replay.runs import is_optimal
 from radixlib.replay.sizing import CurvePoint
 from radixlib.replay.target import Target
 from radixlib.replay.trace import Trace

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
-from radixlib.replay import fields, limits, request_logs
-from radixlib.replay.fields import Row, as_object
-from radixlib.replay.formats.base import Format
-from radixlib.replay.request import Request
+from radixlib.replay import limits
+from radixlib.replay._reading import fields, request_logs
+from radixlib.replay._reading.fields import Row, as_object
+from radixlib.replay._reading.formats.base import Format
+from radixlib.replay._reading.request import Request
 
 _ADVICE = "start SGLang with --log-requests-level 3"
 _KEPT = 1024  # of a longer prompt, level 2 keeps this many items or characters at each end

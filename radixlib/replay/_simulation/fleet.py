@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from radixlib import ConfigError, Role, Router, RoutingPolicySpec, Worker
-from radixlib.replay.checks import check_count, check_real
+from radixlib.replay._common.checks import check_count, check_real
+from radixlib.replay._common.runs import label_of
 from radixlib.replay.hardware import Hardware, as_hardware, scaled
-from radixlib.replay.runs import label_of
 
 Config: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 

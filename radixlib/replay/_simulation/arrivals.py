@@ -4,10 +4,10 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 
-from radixlib.replay.runs import PROGRESS_STEP, Progress
-from radixlib.replay.timeline import Timeline
+from radixlib.replay._common.runs import PROGRESS_STEP, Progress
+from radixlib.replay._common.turns import NONE, turns_of
+from radixlib.replay._simulation.timeline import Timeline
 from radixlib.replay.trace import Trace
-from radixlib.replay.turns import NONE, turns_of
 
 
 class Arrivals:

@@ -1,0 +1,1 @@
+"""What no eviction policy, and no fleet, can beat."""

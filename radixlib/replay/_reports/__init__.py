@@ -1,0 +1,1 @@
+"""Results as text for a person, or as JSON for a program."""

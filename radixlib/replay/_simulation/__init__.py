@@ -1,0 +1,1 @@
+"""The parts of a simulated fleet: its clock, its clients, its proxies and its engines."""
