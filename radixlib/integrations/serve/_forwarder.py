@@ -8,11 +8,12 @@ from typing import Any
 
 from aiohttp import web
 
-from radixlib import NoWorkerError, Route, Router
+from radixlib import CapacityError, NoWorkerError, Route, RouteQueue, Router
 from radixlib.integrations.serve._answer import Answer, AttemptError, Cause, Upstream
 from radixlib.integrations.serve._call import Call
 from radixlib.integrations.serve._errors import HttpError
 from radixlib.integrations.serve._handover import hand_over
+from radixlib.integrations.serve._queue import WaitingLine
 from radixlib.integrations.serve._roster import Roster
 
 logger = logging.getLogger("radixlib.serve")
@@ -22,16 +23,16 @@ class Forwarder:
     def __init__(self, router: Router, roster: Roster, upstream: Upstream, options: argparse.Namespace) -> None:
         self._router, self._roster, self._upstream, self._options = router, roster, upstream, options
         self._attempts = 1 if options.disable_retries else options.retry_max_retries
+        self.line: WaitingLine | None = None
+        if options.queue:
+            self.line = WaitingLine(
+                RouteQueue(router, max_length=options.queue_size, max_wait=options.queue_timeout_secs)
+            )
 
     async def forward(self, request: web.BaseRequest, call: Call, stream: web.StreamResponse) -> web.StreamResponse:
         """The reply to `call`: `stream`, already written, if the worker streams."""
         wanted = self._route_arguments(call)
-        try:
-            route: Route | None = self._router.route(call.prompt if call.prompt is not None else "", **wanted)
-        except NoWorkerError as error:
-            raise HttpError(429 if error.overloaded else 503, str(error)) from None
-        except (TypeError, ValueError) as error:
-            raise HttpError(400, f"bad request body: {error}") from None
+        route: Route | None = await self._first_route(call, wanted)
         failures: list[AttemptError] = []
         while route is not None:
             with route:  # whatever ends the request, its load comes back
@@ -40,13 +41,31 @@ class Forwarder:
                         with Answer(self._upstream, route.worker, call) as answer:
                             await answer.open()
                             return await self._relay(request, route, answer, stream)
-                    async with hand_over(self._upstream, route, call, lambda: None) as answer:
+                    async with hand_over(self._upstream, route, call, self._wake) as answer:
                         return await self._relay(request, route, answer, stream)
                 except AttemptError as failure:
                     failures.append(failure.with_traceback(None))
                     self._report(route, call, failure)
+                finally:
+                    self._wake()
             route = await self._retry(call, wanted, route, failures)
         return last_word(failures)
+
+    async def _first_route(self, call: Call, wanted: dict[str, Any]) -> Route:
+        try:
+            if self.line is None or call.prompt is None or "worker" in wanted:
+                return self._router.route(call.prompt if call.prompt is not None else "", **wanted)
+            return await self.line.route(call.prompt, **wanted)
+        except NoWorkerError as error:
+            raise HttpError(429 if error.overloaded else 503, str(error)) from None
+        except CapacityError:
+            raise HttpError(429, "the queue is full") from None
+        except (TypeError, ValueError) as error:
+            raise HttpError(400, f"bad request body: {error}") from None
+
+    def _wake(self) -> None:
+        if self.line is not None:
+            self.line.wake()
 
     def _route_arguments(self, call: Call) -> dict[str, Any]:
         model, adapter, exclude = self._roster.catalog.resolve(call.text("model"), call.text("lora_path"))
@@ -67,6 +86,7 @@ class Forwarder:
             return answer.whole_reply()
 
         route.first_token(watcher.cached_tokens)
+        self._wake()
         stream.headers.extend(answer.reply_headers())
         await stream.prepare(request)
         chunk, edit = answer.held, answer.edit

@@ -54,6 +54,11 @@ FLAGS: dict[str, list[Flag]] = {
         ("shutdown-grace-period-secs", number(float, 0), 180, "how long open requests may go on after SIGTERM"),
         ("log-level", str.lower, "info", "debug, info, warn or error"),
     ],
+    "the queue and replicas": [
+        ("queue", None, False, "hold requests here until a worker is ready for them, the least work first"),
+        ("queue-size", number(int, 0), 10_000, "with --queue, the requests that may wait; more get 429"),
+        ("queue-timeout-secs", SECONDS, 600, "with --queue, the longest that a request is held"),
+    ],
     "timeouts and retries": [
         ("request-timeout-secs", SECONDS, 1800, "the longest that a whole request may take"),
         ("token-timeout-secs", SECONDS, 300, "the longest wait for a stream's first token, and for each later chunk"),
@@ -105,6 +110,8 @@ def parse_options(argv: Sequence[str]) -> argparse.Namespace:
     if options.log_level.removesuffix("ing") not in LOG_LEVELS:
         parser.error(f"--log-level must be debug, info, warn or error, not {options.log_level!r}")
     options.log_level = LOG_LEVELS[options.log_level.removesuffix("ing")]
+    if options.queue and not options.queue_size:
+        parser.error("--queue needs a --queue-size of at least 1")
     if options.kv_replay_port is not None and options.kv_events_port is None:
         parser.error("--kv-replay-port needs --kv-events-port")
     if not options.health_check_endpoint.startswith("/"):
@@ -118,6 +125,9 @@ def parse_options(argv: Sequence[str]) -> argparse.Namespace:
         options.max_concurrent_requests = DEFAULT_MAX_IN_FLIGHT
     if options.load_monitor_interval != parser.get_default("load_monitor_interval"):
         router_flags += ["--load-monitor-interval", str(options.load_monitor_interval)]  # it sets a report's life too
+    for name in ("queue_size", "queue_timeout_secs"):
+        if not options.queue and getattr(options, name) != parser.get_default(name):
+            router_flags += [f"--{name}", str(getattr(options, name))]  # to be named in the warning
     options.router_flags = router_flags
     return options
 

@@ -55,6 +55,8 @@ class Server:
         )
         gauge = Gauge("radixlib_serve_requests_in_flight", "Requests that are open.", registry=self._registry)
         gauge.set_function(lambda: self.in_flight)
+        gauge = Gauge("radixlib_serve_requests_waiting", "Of those, the ones in the queue.", registry=self._registry)
+        gauge.set_function(lambda: self.waiting)
 
     async def __aenter__(self) -> Self:
         try:
@@ -77,6 +79,10 @@ class Server:
     def url(self) -> str:
         host, port, *_ = self._runner.addresses[0]
         return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    @property
+    def waiting(self) -> int:
+        return len(self._forwarder.line or ())
 
     async def drain(self) -> None:
         """Take no more requests, and wait for those that are open."""
