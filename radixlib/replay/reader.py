@@ -67,8 +67,8 @@ def _format_of(value: Any) -> type[Format]:
     found = f"the fields {show(list(value))}" if isinstance(value, dict) else show(value)
     if isinstance(value, dict) and fields.are_lengths_only(value):
         raise ValueError(f"the row {fields.LENGTHS_ONLY}: it has {found}")
-    prompts = ", ".join(map(repr, request_logs.PROMPT_FIELDS))
-    raise ValueError(f"a row needs 'hash_ids', 'requests' or a prompt ({prompts}); this one has {found}")
+    prompts = "'messages', 'prompt', 'input', 'text' or 'input_ids'"
+    raise ValueError(f"a row needs 'hash_ids', 'requests' or a prompt (such as {prompts}); this one has {found}")
 
 
 class _Reader:

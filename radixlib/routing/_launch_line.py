@@ -9,8 +9,10 @@ from radixlib._core.arguments import brief
 from radixlib.errors import ConfigError
 
 _OPERATOR = r"(?P<redirection>(?:\d*|&)(?:>>|>\||[<>]&?))|(?P<separator>[;&|]+)"
-_WORD = r"""(?P<word>(?:\$\([^)]*\)|`[^`]*`|'[^']*'|"(?:[^"\\]|\\.)*"|\\.|[^\s'"\\;&|<>])++)"""
-_TOKEN = re.compile(rf"\s+|#[^\n]*|{_OPERATOR}|{_WORD}|(?P<stray>.)", re.DOTALL)
+_WORD = r"""(?P<word>(?:[$<>]\([^)]*\)|`[^`]*`|'[^']*'|"(?:[^"\\]|\\.)*"|\\.|[^\s'"\\;&|<>])++)"""
+# Pasted lines often lack their backslashes, so a line that is indented, or starts with a flag or a URL, goes on.
+_NEW_LINE = r"(?P<new_line>\n(?![\s#-]|\S*://|$))"
+_TOKEN = re.compile(rf"{_NEW_LINE}|\s|#[^\n]*|`#[^`]*`|(?![<>]\()(?:{_OPERATOR})|{_WORD}|(?P<stray>.)", re.DOTALL)
 _PROGRAM = re.compile(
     r"(sglang_router|smg)\.[\w.]+|(\S*[/\\])?(smg|amg|sglang[-_]router|(sgl|shepherd)-model-gateway)(\.exe|:\S+)?"
 )
@@ -59,7 +61,9 @@ def _commands(tokens: Iterator[tuple[str | None, str]]) -> list[list[str]]:
     for kind, text in tokens:
         if kind == "redirection":
             next(tokens, None)  # the file
-        elif kind == "separator":
+        elif kind == "new_line" and "".join(commands[-1][:1]).startswith("--"):
+            continue  # flags alone are no script
+        elif kind in ("separator", "new_line"):
             commands.append([])
         else:
             try:

@@ -61,6 +61,8 @@ CONFIG_DEFAULT_POLICY = "least_delay"
 STAND_INS = {"passthrough": "round_robin", "cache_aware_length": "cache_aware"}
 POLLS_PER_REPORT_TTL = 3
 SHELL_EXPANSION = re.compile(r"\$[\w{(]|`|\{.*(,|\.\.).*\}")
+# Typographic dashes and quotes, Windows' mark for a line that goes on, and URLs that were joined.
+NOT_ONE_URL = re.compile(r"^[\u2010-\u201f]|^\^$|://.*[,;\s]\w+://")
 
 
 def split_launch_line(args: Sequence[str] | str) -> list[str]:
@@ -206,6 +208,8 @@ def _number(flag: str, word: str) -> float:
 def _workers(flag: str, words: list[str]) -> list[dict[str, Any]]:
     for word in filter(SHELL_EXPANSION.search, words):
         raise ConfigError(f"--{flag} has {word!r}, which only a shell can expand; write the URLs out")
+    for word in filter(NOT_ONE_URL.search, words):
+        raise ConfigError(f"--{flag} has {word!r}, which is not one URL; use spaces, and plain dashes and quotes")
     if flag == "worker-urls":
         return [{"url": url} for url in words]
     if not 1 <= len(words) <= (2 if flag == "prefill" else 1):

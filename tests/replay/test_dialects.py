@@ -110,7 +110,7 @@ def test_whole_prompts_of_a_session_are_not_added_up(timing):
     "rows",
     [
         SAMPLES["aiperf text"],
-        [{"session_id": "a"} | turn for turn in SAMPLES["aiperf text"][0]["turns"]],
+        [{"turns": [{"texts": [writers.QUESTION]}, {"texts": [{"contents": [writers.FOLLOW_UP]}], "delay": 7000}]}],
         [
             {"session_id": "a", "timestamp": 1000, "text_input": writers.QUESTION},
             {"session_id": "a", "timestamp": 8000, "text_input": writers.FOLLOW_UP},
@@ -120,6 +120,76 @@ def test_whole_prompts_of_a_session_are_not_added_up(timing):
 def test_aiperfs_text_adds_up_too(rows):
     trace = read(rows)
     assert (*contents(trace)[1:3], shared_blocks(trace, 0, 1)) == ([0, 7], [100, 100 + 256 + 50], 6)
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [{"text": "a" * 400}, {"texts": ["a" * 400]}, {"payload": {"prompt": "a" * 400}}],
+)
+def test_aiperfs_single_turns_and_whole_bodies_are_sent_as_they_are(turn):
+    starts = [{"session_id": "a", "timestamp": 0}, {"session_id": "b", "timestamp": 500}]
+    trace = read([item | turn for item in (*starts, {"session_id": "a", "delay": 7000})])
+    assert contents(trace)[1:3] == ([0, 0.5, 7], [100, 100, 100])
+
+
+def test_aiperfs_rows_read_the_same_with_their_null_fields():
+    nulls = dict.fromkeys(["timestamp", "delay", "text_input", "messages", "payload", "hash_ids", "output_length"])
+    rows = [*SAMPLES["aiperf"], {"session_id": "a", "input_length": 9}]
+    assert contents(read([nulls | item for item in rows])) == contents(read(rows))
+
+
+@pytest.mark.parametrize(
+    ("turns", "timing", "lengths"),
+    [
+        ([[1, 2], [1, 2, 3], [8, 9]], {"delay": 1}, [2, 3, 2]),  # whole prompts, and then a summary
+        ([[1, 2], [3, 4], [3, 4]], {"delay": 1}, [2, 4, 6]),  # increments, of which one repeats
+        ([[1], [2], [3]], {"delay": 1}, [1, 2, 3]),
+        ([[1, 2], [3, 4], [5, 6]], {}, [2, 4, 6]),
+        ([[1], [2, 3], [2, 3, 4]], {}, [1, 2, 3]),
+    ],
+)
+def test_one_odd_turn_does_not_change_how_a_session_is_read(turns, timing, lengths):
+    rows = [{"session_id": 1, "input_length": 512 * len(ids), "output_length": 0, "hash_ids": ids} for ids in turns]
+    assert (read([rows[0], *(item | timing for item in rows[1:])]).input_lengths // 512).tolist() == lengths
+
+
+def test_aibrixs_older_generators():
+    requests = [
+        {"prompt": "a" * 40, "Prompt Length": 3, "Output Length": 22},
+        {"prompt": "b" * 40, "prompt_length": -1, "output_length": -1},
+    ]
+    assert contents(read([{"timestamp": 0, "requests": requests}]))[2:4] == ([3, 10], [22, 256])
+
+
+def test_sharegpts_other_layouts():
+    turns = SAMPLES["sharegpt"][0]["conversations"]
+    roles = {"human": "user", "gpt": "assistant"}
+    for other in (
+        {"items": turns},
+        {"conversations": [turn | {"from": turn["from"].upper()} for turn in turns]},
+        {"conversation": [{"role": roles[one["from"]], "content": [{"text": one["value"]}]} for one in turns]},
+    ):
+        assert contents(read([other])) == contents(read(SAMPLES["sharegpt"]))
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "x" * 397}}]}
+    trace = read([{"conversations": [turns[0], call]}])
+    assert (trace.output_lengths[0], outcomes(trace)) == (100, ["tool_call"])
+
+
+@pytest.mark.parametrize(
+    ("logged", "lengths"),
+    [
+        ({"input": FIRST, "promptTokens": 50, "completionTokens": 7}, [50, 7]),
+        ({"messages": FIRST, "response": {"usage": {"inputTokens": 50, "outputTokens": 7}}}, [50, 7]),
+        (
+            {"contents": [{"parts": ["a"]}], "usageMetadata": {"promptTokenCount": 50, "candidatesTokenCount": 7}},
+            [50, 7],
+        ),
+        ({"prompt": "a" * 40, "prompt_tokens": -1, "response": {"eval_count": 7}}, [10, 7]),
+    ],
+)
+def test_other_names_for_the_stated_lengths(logged, lengths):
+    trace = read([logged])
+    assert [*trace.input_lengths, *trace.output_lengths] == lengths
 
 
 def test_aibrix_sends_a_sessions_history_with_each_prompt():

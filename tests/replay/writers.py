@@ -81,6 +81,13 @@ def otlp_structured(*call):
     return otlp(*call, encode=list)
 
 
+def jaeger(*call):
+    span = otlp(*call)["resourceSpans"][0]["scopeSpans"][0]["spans"][-1]
+    tags = [{"key": one["key"], "value": next(iter(one["value"].values()))} for one in span["attributes"][:-1]]
+    tags.append({"key": "gen_ai.response.finish_reasons", "value": json.dumps(call[-1:])})
+    return {"data": [{"spans": [{"startTime": int(span["startTimeUnixNano"]) // 1000, "tags": tags}]}]}
+
+
 def console_span(second, attributes):
     return {"name": "chat", "start_time": f"2025-06-01T10:00:0{second}.000000Z", "attributes": attributes, "events": []}
 
@@ -101,7 +108,7 @@ def openinference(second, messages, tokens, answer, reason):
     return console_span(second, numbered("llm.input_messages.{}.message.", messages) | counts | kind)
 
 
-WRITERS = [litellm, litellm_spend_log, anthropic, sglang, otlp, otlp_structured, openllmetry, openinference]
+WRITERS = [litellm, litellm_spend_log, anthropic, sglang, otlp, otlp_structured, jaeger, openllmetry, openinference]
 SAMPLES = {writer.__name__: [writer(*call) for call in CALLS] for writer in WRITERS}
 SAMPLES["aibrix"] = [
     {"timestamp": 0, "requests": []},

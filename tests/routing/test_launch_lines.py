@@ -38,12 +38,28 @@ def test_quotes_comments_and_continued_lines():
 
 
 @pytest.mark.parametrize(
+    "script",
+    [
+        "set -e\r\nsmg launch {}\r\n\r\n# wait for it\r\necho started\r\n",
+        "smg launch `# the gateway` {} > >(tee router.log) 2>&1",
+        "smg launch\n--policy\n  random\n\n--worker-urls\nhttp://a:8000\nhttp://[::1]:8000\n",
+        FLAGS.replace(" ", "\n"),
+    ],
+)
+def test_a_script_of_several_lines(script):
+    assert split_launch_line(script.format(FLAGS)) == FLAGS.split()
+
+
+@pytest.mark.parametrize(
     "line, cause",
     [
         ("--worker-urls $WORKERS", "only a shell can expand"),
         ("--decode http://d:${PORT}", "only a shell can expand"),
         ("--worker-urls http://w{1..4}:8000", "only a shell can expand"),
         ("--worker-urls http://a?x=1&y=2 --policy random; --port 1", "more than one command"),
+        ("--worker-urls http://a:8000,http://b:8000", "not one URL"),
+        ("--worker-urls http://a:8000 \u2013policy random", "not one URL"),
+        ("--worker-urls \u201chttp://a:8000\u201d", "not one URL"),
         ("vllm serve model --port 1", "'vllm' is not a flag"),
         ("smg launch --cache-treshold 0.5", "did you mean '--cache-threshold'"),
         ("--flag-of-a-later-release", "unknown flag"),

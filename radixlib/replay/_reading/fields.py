@@ -17,7 +17,7 @@ Row: TypeAlias = Mapping[str, Any]
 
 NUMBER, DATE, MISSING = "a number", "a date", "missing"
 LENGTHS_ONLY = "holds lengths only, so no shared prefix can be told"
-SESSION_FIELDS = ("session_id", "conversation_id", "prompt_cache_key", "user")
+SESSION_FIELDS = ("session_id", "conversation_id", "prompt_cache_key", "user", "sessionId")
 
 _OUTCOMES = dict.fromkeys(("tool_use", "tool_call", "tool_calls", "function_call", "pause_turn"), "tool_call")
 _OUTCOMES |= dict.fromkeys(("end_turn", "end_of_turn", "stop", "stop_sequence"), "end_of_turn")
@@ -47,6 +47,10 @@ def first_present(row: Row, names: Iterable[str]) -> str | None:
         if row.get(name) is not None:
             return name
     return None
+
+
+def without_nulls(row: Row) -> Row:
+    return {name: value for name, value in row.items() if value is not None}
 
 
 def required(row: Row, name: str) -> Any:
@@ -93,7 +97,7 @@ def are_lengths_only(names: Iterable[str]) -> bool:
     """Whether these fields or columns have a prompt's and an answer's length, and nothing of the prompt itself."""
     names = [name.strip(' "\n').lower() for name in names]
     has_content = any(name in ("prompt", "text", "messages") or name.endswith("_ids") for name in names)
-    return sum("tok" in name or "len" in name for name in names) >= 2 and not has_content
+    return sum("tok" in name or "len" in name or name in ("isl", "osl") for name in names) >= 2 and not has_content
 
 
 def to_number(value: object) -> int | float | None:

@@ -33,12 +33,33 @@ TIME_FIELDS = (
     "startTime",
 )
 _TOKEN_FIELDS = ("prompt_token_ids", "input_ids", "token_ids", "tokens")
-PROMPT_FIELDS = ("messages", "prompt", "input", "text", *_TOKEN_FIELDS, "text_input", "inputs")
+PROMPT_FIELDS = ("messages", "prompt", "input", "text", *_TOKEN_FIELDS, "text_input", "inputs", "contents")
 
 _WRAPPERS = ("body", "request", "request_body", "params", "payload", "proxy_server_request", "input")
 _SETTINGS = ("model_parameters", "modelParameters", "optional_params", "invocation_params")
-_INPUT_FIELDS = ("prompt_tokens", "input_tokens", "prompt_length", "input_length", "prompt_len")
-_OUTPUT_FIELDS = ("output_length", "completion_tokens", "output_tokens", "output_len")
+_INPUT_FIELDS = (
+    "prompt_tokens",
+    "input_tokens",
+    "prompt_length",
+    "input_length",
+    "prompt_len",
+    "num_prompt_tokens",
+    "promptTokens",
+    "inputTokens",
+    "promptTokenCount",
+)
+_OUTPUT_FIELDS = (
+    "output_length",
+    "completion_tokens",
+    "output_tokens",
+    "output_len",
+    "num_output_tokens",
+    "completionTokens",
+    "outputTokens",
+    "candidatesTokenCount",
+    "eval_count",
+)
+_COUNTS = ("usage", "meta_info", "usageMetadata")
 _OUTPUT_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens", "max_new_tokens")
 _BESIDE_INPUT_TOKENS = ("cache_read_input_tokens", "cache_creation_input_tokens")  # Anthropic counts these apart
 
@@ -56,7 +77,7 @@ def flattened(row: Row) -> Row | None:
     """A logged request as one flat mapping, or None if `row` holds no prompt."""
     for name in _SETTINGS:
         if name in row and (settings := as_object(row[name])):
-            row = {**settings, **{name: value for name, value in row.items() if value is not None}}
+            row = {**settings, **fields.without_nulls(row)}
     # Batch files and proxies' logs wrap the body, and keep the time and the response beside it.
     for wrapper in _WRAPPERS:
         if wrapper not in row or (wrapper == "input" and not isinstance(row[wrapper], dict)):
@@ -78,7 +99,7 @@ def requests_of(body: Row, time: Time) -> Iterator[Request]:
         holder
         for part in (body, response)
         if part
-        for holder in (part, as_object(part.get("usage")), as_object(part.get("meta_info")))
+        for holder in (part, *(as_object(part[name]) for name in _COUNTS if name in part))
         if holder
     ]
     answers, stated, size = _output_length(holders), _input_length(holders), sum(map(len, prompts))
@@ -97,6 +118,13 @@ def requests_of(body: Row, time: Time) -> Iterator[Request]:
         )
 
 
+def text_of(body: Row) -> str | list[int]:
+    try:
+        return prompt_of(body)
+    except TypeError as error:
+        raise ValueError(error) from error
+
+
 def _output_length(holders: list[Row]) -> int | None:
     for holder in holders:
         if name := first_present(holder, _OUTPUT_FIELDS):
@@ -108,7 +136,7 @@ def _input_length(holders: list[Row]) -> int:
     """0 if the log does not say, as it does not for a request that failed."""
     for holder in holders:
         for name in _INPUT_FIELDS:
-            if holder.get(name) is not None and to_number(holder[name]) is not None:
+            if name in holder and (length := to_number(holder[name])) is not None and length >= 0:
                 names = (name, *_BESIDE_INPUT_TOKENS) if name == "input_tokens" else (name,)
                 return sum(whole_number(each, holder.get(each) or 0) for each in names)
     return 0
@@ -157,10 +185,7 @@ def _prompts(body: Row) -> list[str | list[int]]:
             return [token_ids(name, value)]
         if kinds == {str}:
             return value
-    try:
-        prompt = prompt_of(body)
-    except TypeError as error:
-        raise ValueError(error) from error
+    prompt = text_of(body)
     if isinstance(prompt, str) and "redacted-by-litellm" in prompt[-21:]:
         raise ValueError(f"LiteLLM has redacted the messages, so the row {fields.LENGTHS_ONLY}")
     return [prompt]

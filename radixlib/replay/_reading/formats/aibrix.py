@@ -24,8 +24,9 @@ class AIBrix(Format):
             with blaming_item("request", number):
                 prompt = entry.get("prompt")
                 is_chat = isinstance(prompt, list) and any(isinstance(message, dict) for message in prompt)
-                # pandas writes a length that is missing as NaN.
-                body = {name: value for name, value in entry.items() if value == value}
+                # Older generators write "Output Length". An unknown length is -1, or pandas' NaN.
+                known = ((name, value) for name, value in entry.items() if value == value and value != -1)
+                body = {name.lower().replace(" ", "_"): value for name, value in known}
                 body |= {"messages": prompt, "prompt": None} if is_chat else {}
                 for request in request_logs.requests_of(body, fields.time_of(row)):
                     if request.session:  # its client keeps each session's history, and sends it with the next prompt

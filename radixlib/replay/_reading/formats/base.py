@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
-from radixlib.replay._reading.fields import Row, show
+from radixlib.replay._reading.fields import Row, show, without_nulls
 from radixlib.replay._reading.request import Request
 
 
@@ -13,7 +13,7 @@ class Format(ABC):
 
     name: ClassVar[str]
     block_size: ClassVar[int] = 16
-    time_unit: ClassVar[str] = "s"
+    time_unit = "s"
     # Whether a row's `block_size` is that of its ids. In a log, it could be any client's field.
     states_block_size: ClassVar[bool] = False
     # Why a file of this format may give no request.
@@ -29,4 +29,4 @@ class Format(ABC):
     def as_row(self, value: Any) -> Row:
         if not isinstance(value, dict):
             raise ValueError(f"a row in the {self.name} format must be a JSON object, not {show(value)}")
-        return value
+        return without_nulls(value) if "delay" in value else value  # aiperf's types write every field

@@ -17,6 +17,7 @@ class Mooncake(Format):
 
     def __init__(self) -> None:
         self._has_delays = False
+        self._lead_of_increments = 0  # how many more turns have looked like increments than like whole prompts
         self._last_ids: dict[int, array[int]] = {}
 
     @staticmethod
@@ -47,12 +48,16 @@ class Mooncake(Format):
             self._has_delays |= row.get("delay") is not None
             if self._has_delays or row.get("hash_ids") is None:
                 request.think_time = fields.delay_of(row)
-                request.is_increment = not _extends(blocks.ids, self._last_ids.get(session, array("Q")))
+            if session in self._last_ids and (self._has_delays or "timestamp" not in row or not blocks.length):
+                request.is_increment = not blocks.length or self._is_increment(blocks.ids, self._last_ids[session])
             self._last_ids[session] = blocks.ids
         yield request
 
-
-def _extends(ids: "array[int]", earlier: "array[int]") -> bool:
-    """Some writers give delays with whole prompts. These repeat the turn before, but for its partial block."""
-    whole = max(len(earlier) - 1, 1)
-    return len(ids) >= len(earlier) > 0 and ids[:whole] == earlier[:whole]
+    def _is_increment(self, ids: "array[int]", earlier: "array[int]") -> bool:
+        """Whole prompts start as the turn before did. A trace is written in one way, so an odd turn is outvoted."""
+        before = self._lead_of_increments
+        if ids[:1] == earlier[:1]:
+            self._lead_of_increments -= 1
+        elif len(earlier) > 1:  # a lone block may have been partial, and then its id changes as it grows
+            self._lead_of_increments += 1
+        return (self._lead_of_increments or before or self._has_delays) > 0

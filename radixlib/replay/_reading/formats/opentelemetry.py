@@ -1,4 +1,4 @@
-"""OpenTelemetry spans of model calls, as OTLP JSON or as an SDK's console exporter prints them.
+"""OpenTelemetry spans of model calls, as OTLP JSON, from Jaeger, or from an SDK's console exporter.
 
 It reads the attributes of the GenAI conventions, and the numbered ones of OpenLLMetry and OpenInference.
 """
@@ -38,14 +38,16 @@ class OpenTelemetry(Format):
 
     @staticmethod
     def recognises(row: Row) -> bool:
+        if isinstance(traces := row.get("data"), list) and traces:
+            return "spans" in as_object(traces[0])
         return bool(first_present(row, _NESTING) or ("attributes" in row and first_present(row, _START_FIELDS)))
 
     def requests(self, row: Row) -> Iterator[Request]:
-        if name := first_present(row, _NESTING):
+        if name := first_present(row, (*_NESTING, "data")):
             for member in objects_in(row, name):
                 yield from self.requests(member)
             return
-        attributes = _attributes(row.get("attributes"))
+        attributes = _attributes(row.get("attributes") or row.get("tags"))
         for event in objects_in(row, "events") if row.get("events") else ():
             attributes = _attributes(event.get("attributes")) | attributes
         kind = attributes.get("openinference.span.kind", "LLM")

@@ -25,13 +25,16 @@ class RequestLog(Format):
             raise fields.OtherFormatError(f"the row has no prompt, but the fields {fields.show(list(row))}")
         if "call_type" in body and body.get("cache_hit") in (True, "True"):
             return  # LiteLLM answered from its own cache of responses, so no engine saw it
+        if ("delay" in row and "session_id" in row) or isinstance(
+            row.get("payload"), dict
+        ):  # aiperf's rows of whole bodies
+            self.time_unit = "ms"
         for request in request_logs.requests_of(body, fields.time_of(body, request_logs.TIME_FIELDS)):
             response_id = request_logs.response_of(body).get("id")
             request.names = (request.session, str(response_id)) if response_id else (request.session,)
             if body.get("previous_response_id"):
                 request.follows = str(body["previous_response_id"])
                 request.is_increment = request.states_whole_length = True
-            elif request.session and body.get("delay") is not None and "session_id" in body:  # aiperf's
+            elif request.session and body.get("delay") is not None and "session_id" in body:
                 request.follows, request.think_time = request.session, fields.delay_of(body)
-                request.is_increment = isinstance(body.get("text"), str)
             yield request
