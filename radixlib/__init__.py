@@ -30,6 +30,7 @@ from radixlib.errors import (
     RadixError,
     StaleNodeError,
     TraceError,
+    UpdateError,
 )
 from radixlib.routing._fleet.route import Route
 from radixlib.routing._fleet.worker import Worker
@@ -85,6 +86,7 @@ __all__ = [
     "Tokens",
     "TraceError",
     "Transfer",
+    "UpdateError",
     "Worker",
     "WorkerStats",
     "longest_prefix_first",

@@ -34,3 +34,7 @@ class TraceError(RadixError, ValueError):
 
 class EventError(RadixError, ValueError):
     """A KV event or its payload is malformed."""
+
+
+class UpdateError(RadixError, ValueError):
+    """The bytes from another replica are damaged, or in a format that this release does not read."""

@@ -25,7 +25,7 @@ MAY_IMPORT = {
 # Top down. A folder imports only those after it, and no compiled module of the part's own files.
 INNER_FOLDERS = {
     "cache": ["_leases", "_cache", "_layers", "eviction", "_store"],
-    "routing": ["policies", "_selectors", "_fleet", "_index"],
+    "routing": ["policies", "_selectors", "_replicas", "_fleet", "_index"],
     "replay": ["_reports", "_bounds", "_simulation", "_reading", "_common"],
 }
 PUBLIC_MODULES = [

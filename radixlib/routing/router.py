@@ -11,6 +11,7 @@ from radixlib._types import Namespace, Role, Tokens
 from radixlib.routing._fleet.dispatch import Dispatcher
 from radixlib.routing._fleet.fleet import Fleet
 from radixlib.routing._fleet.worker import Worker
+from radixlib.routing._replicas.replica import SNAPSHOT_BYTES, Replica
 from radixlib.routing.breaker import CircuitBreaker
 from radixlib.routing.config import ConfigSource, located, read_config
 from radixlib.routing.flags import config_of_flags
@@ -29,7 +30,7 @@ class Router(Dispatcher):
     every `chars_per_token` characters. A load report is used for `report_ttl` seconds. A `circuit_breaker` of None
     never takes a failing worker out. A block that a vLLM worker announces twice takes two removals to forget;
     `count_event_copies=True` makes that so for every worker, and False for none. Loading an adapter is taken to cost
-    `adapter_load_time` seconds.
+    `adapter_load_time` seconds. A `replica` name makes it record its routes for `take_updates`.
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class Router(Dispatcher):
         circuit_breaker: CircuitBreaker | None = DEFAULT_BREAKER,
         count_event_copies: bool | None = None,
         adapter_load_time: float = 0.5,
+        replica: str | None = None,
     ) -> None:
         if not callable(clock):
             raise TypeError(f"clock must be a function that returns seconds, not {clock!r}")
@@ -64,6 +66,7 @@ class Router(Dispatcher):
                 adapter_load_time=adapter_load_time,
             )
         )
+        self._replica = Replica(self._fleet, replica)
         self._policies = policies
 
     def __repr__(self) -> str:
@@ -74,12 +77,18 @@ class Router(Dispatcher):
 
     @classmethod
     def from_config(
-        cls, source: ConfigSource, *, seed: int | None = None, clock: Callable[[], float] = time.monotonic
+        cls,
+        source: ConfigSource,
+        *,
+        seed: int | None = None,
+        clock: Callable[[], float] = time.monotonic,
+        replica: str | None = None,
     ) -> Self:
         """A router with the policies and workers of a TOML or JSON file, or a mapping. `seed` overrides the file's."""
         config = read_config(source)
         with located(config.origin):
-            router = cls(clock=clock, **(config.options if seed is None else {**config.options, "seed": seed}))
+            given = {name: value for name, value in (("seed", seed), ("replica", replica)) if value is not None}
+            router = cls(clock=clock, **{**config.options, **given})
         for (model, role), policy in config.policies.items():
             router.policies._set(model, role, policy)
         for position, worker in enumerate(config.workers):
@@ -89,10 +98,15 @@ class Router(Dispatcher):
 
     @classmethod
     def from_args(
-        cls, args: Sequence[str] | str, *, seed: int | None = None, clock: Callable[[], float] = time.monotonic
+        cls,
+        args: Sequence[str] | str,
+        *,
+        seed: int | None = None,
+        clock: Callable[[], float] = time.monotonic,
+        replica: str | None = None,
     ) -> Self:
         """A router from the launch flags of SGLang's gateway. Those that do not apply give one warning."""
-        return cls.from_config(config_of_flags(args), seed=seed, clock=clock)
+        return cls.from_config(config_of_flags(args), seed=seed, clock=clock, replica=replica)
 
     @property
     def policies(self) -> PolicyRegistry:
@@ -165,6 +179,43 @@ class Router(Dispatcher):
     def apply_events(self, url: str | Worker, events: Iterable[KVEvent]) -> None:
         """Pass on a worker's KV events. From then on, its matches for token prompts follow what it says it holds."""
         self._fleet.apply_events(url, events)
+
+    @property
+    def replica(self) -> str | None:
+        """Its name as a replica, or None if it records nothing."""
+        return self._replica.name
+
+    def take_updates(self) -> bytes:
+        """What its own routes have done since the last call, for the other replicas. Empty if there is nothing to tell.
+
+        Call it every few milliseconds, or at least every second: peers drop the load of a replica that goes silent.
+        """
+        return self._replica.take_updates()
+
+    def apply_updates(self, updates: bytes) -> None:
+        """Take in other replicas' updates or snapshots, alone or joined. Damaged ones raise `UpdateError`.
+
+        They may be lost, repeated, late or out of order. Its own updates and unknown workers are ignored.
+        """
+        self._replica.apply_updates(updates)
+
+    def snapshot(self, max_bytes: int = SNAPSHOT_BYTES) -> bytes:
+        """For `apply_updates`: the prompts, sticky keys and remembered names that it knows of, without any load.
+
+        The least recently used are left out to stay within `max_bytes`.
+        """
+        return self._replica.snapshot(max_bytes)
+
+    def remember(self, name: str, url: str | Worker) -> None:
+        """Note that one worker alone has `name`, such as a stored response's id. Replicas share the latest 250,000.
+
+        A worker that has been removed meanwhile is no error, and nothing is noted.
+        """
+        self._replica.remember(name, url)
+
+    def recall(self, name: str) -> str | None:
+        """The URL that `remember` noted for `name`. None if there is none, or that worker has been removed."""
+        return self._replica.recall(name)
 
     def explain(
         self,

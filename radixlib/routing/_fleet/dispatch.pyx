@@ -287,6 +287,10 @@ cdef int open_route(Fleet fleet, Route route, Deployment deployment) except -1:
     prompt_pool.open(route.worker, &route.charge)
     count_route(route.worker, &route.charge)
     route.fleet = fleet
+    if fleet.recorder is not None:
+        fleet.recorder.started(prompt_pool, route.worker, &route.charge)
+        if deployment.is_split:
+            fleet.recorder.started(decode_pool, route.decode_worker, &route.decode_charge)
     fleet.totals.load += 1 + deployment.is_split
     fleet.totals.routes += 1
     fleet.totals.input_tokens += route.charge.tokens

@@ -3,7 +3,7 @@ from libc.stdint cimport int64_t
 
 from radixlib.routing._fleet.guard cimport Guard
 from radixlib.routing._fleet.pool cimport Binding, Pool, Request, Settings
-from radixlib.routing._fleet.worker cimport Worker
+from radixlib.routing._fleet.worker cimport Charge, Worker
 
 
 # The pools of one model.
@@ -24,6 +24,14 @@ cdef class PolicySource:
     cpdef _worker_left(self, model)
 
 
+# Hears of a router's own routes, once for each of a route's workers. A replica's journal fills it in.
+cdef class Recorder:
+    # The pool's index still has the route's prompt located.
+    cdef void started(self, Pool pool, Worker worker, Charge* charge) noexcept
+    cdef void prefilled(self, const Charge* charge, int64_t cached, double waited) noexcept
+    cdef void ended(self, const Charge* charge, bint was_served, bint was_answered) noexcept
+
+
 cdef struct Totals:
     int64_t load
     int64_t routes
@@ -39,10 +47,12 @@ cdef class Fleet(Guard):
     cdef PolicySource policies
     cdef object revision   # of the policies, when the pools were last bound to them
     cdef dict workers      # by URL
+    cdef dict by_digest    # the same workers
     cdef dict deployments  # by model
     cdef set draining
     cdef Request request
     cdef Totals totals
+    cdef Recorder recorder  # None unless the router has a replica's name
 
     # `enter`, and then follow any change of policy.
     cdef int enter_bound(self) except -1

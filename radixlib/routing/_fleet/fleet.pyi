@@ -18,6 +18,9 @@ class PolicySource:
     def _worker_joined(self, model: str | None) -> None: ...
     def _worker_left(self, model: str | None) -> None: ...
 
+@disjoint_base
+class Recorder: ...
+
 @final
 class Fleet(Guard):
     def __new__(

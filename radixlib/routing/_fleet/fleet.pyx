@@ -12,7 +12,6 @@ from radixlib.routing._fleet.pool cimport notify
 from radixlib.routing._fleet.worker cimport (
     DECODE,
     REGULAR,
-    Charge,
     Report,
     check_capacity,
     check_max_load,
@@ -51,6 +50,17 @@ cdef class PolicySource:
         raise NotImplementedError
 
 
+cdef class Recorder:
+    cdef void started(self, Pool pool, Worker worker, Charge* charge) noexcept:
+        pass
+
+    cdef void prefilled(self, const Charge* charge, int64_t cached, double waited) noexcept:
+        pass
+
+    cdef void ended(self, const Charge* charge, bint was_served, bint was_answered) noexcept:
+        pass
+
+
 @cython.final
 cdef class Fleet(Guard):
     def __cinit__(
@@ -66,7 +76,7 @@ cdef class Fleet(Guard):
             self.settings.breaker = BreakerRule(
                 breaker.failure_threshold, breaker.success_threshold, breaker.trials, breaker.timeout
             )
-        self.workers, self.deployments, self.draining = {}, {}, set()
+        self.workers, self.by_digest, self.deployments, self.draining = {}, {}, {}, set()
         self.request = Request()
 
     cdef int enter_bound(self) except -1:
@@ -115,6 +125,7 @@ cdef class Fleet(Guard):
             worker = self.find(url)
             pool = retire(self, worker)
             del self.workers[url]
+            self.by_digest.pop((<Worker>worker).digest, None)
             # Python code can be interrupted, so it runs only once the fleet is whole again.
             self.policies._worker_left(worker.model)
             notify(pool.policy.on_worker_removed, worker)
@@ -370,7 +381,7 @@ cdef int join(Fleet fleet, Worker worker, Worker replaced) except -1:
     else:
         deployment.prompt_pool = pool
     fleet.deployments[worker.model] = deployment
-    fleet.workers[worker.url] = worker
+    fleet.workers[worker.url] = fleet.by_digest[worker.digest] = worker
     fleet.policies._worker_joined(worker.model)
     if replaced is not None:
         fleet.policies._worker_left(replaced.model)

@@ -21,6 +21,8 @@ cdef class Guard:
     cdef bint is_seeded
     cdef uint64_t process  # tells a forked child from its parent
     cdef Deferred deferred
+    cdef Deferred alarm    # runs in each call from `alarm_at` on, until it moves that
+    cdef double alarm_at
 
     # Takes the mutex, reads the clock and runs what was deferred.
     cdef int enter(self) except -1
@@ -40,3 +42,7 @@ cdef class Guard:
 
     cdef inline double random_fraction(self) noexcept:
         return (self.random_bits() >> 11) / 9007199254740992.0
+
+
+# Another number in each forked child.
+cdef uint64_t process_token() noexcept

@@ -21,6 +21,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
+cdef uint64_t process_token() noexcept:
+    return this_process
+
+
 cdef class Deferred:
     def __dealloc__(self):
         # A queue dies with its router, link by link: Python 3.13's trashcan would recurse too deep for a small stack.
@@ -36,7 +40,7 @@ cdef class Deferred:
 cdef class Guard:
     def __cinit__(self):
         self.mutex = Mutex("router")
-        self.now, self.process = -INFINITY, this_process
+        self.now, self.process, self.alarm_at = -INFINITY, this_process, INFINITY
 
     cdef int enter(self) except -1:
         cdef Deferred work
@@ -46,6 +50,8 @@ cdef class Guard:
             if self.process != this_process and not self.is_seeded:
                 self.process = this_process
                 self.random_state ^= this_process
+            if self.now >= self.alarm_at:
+                self.alarm.run()
             while True:
                 with cython.critical_section(self):
                     work = self.deferred

@@ -64,6 +64,8 @@ cdef class Selector:
 
     # The choice stands, and the worker is about to be charged.
     cdef int routed(self, Pool pool, Request request, Worker worker) except -1
+    # The same for another replica's route, of which there is no request.
+    cdef int routed_by_peer(self, Pool pool, Worker worker, const Charge* charge) except -1
     # `cached` is the engine's own count, or -1.
     cdef void prefilled(self, Pool pool, Worker worker, const Charge* charge, int64_t cached) noexcept
 

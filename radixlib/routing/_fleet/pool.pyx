@@ -76,6 +76,9 @@ cdef class Selector:
     cdef int routed(self, Pool pool, Request request, Worker worker) except -1:
         return 0
 
+    cdef int routed_by_peer(self, Pool pool, Worker worker, const Charge* charge) except -1:
+        return 0
+
     cdef void prefilled(self, Pool pool, Worker worker, const Charge* charge, int64_t cached) noexcept:
         pass
 
@@ -253,7 +256,7 @@ cdef class Pool:
         self.index.trim()
         worker.charge(charge)
         self.forecast.sent(worker, charge, self.guard.now)
-        charge.epoch = breaker_begin(&worker.breaker)
+        charge.epoch = -1 if charge.is_peers else breaker_begin(&worker.breaker)
         self.open_routes += 1
         self.prefills += charge.in_prefill
         self.update(worker)
@@ -265,7 +268,7 @@ cdef class Pool:
 
     cdef void first_token(self, Worker worker, Charge* charge, int64_t cached) noexcept:
         cdef int64_t computed = charge.tokens - cached if cached >= 0 else charge.uncached
-        self.forecast.first_token(worker, charge, computed, self.guard.now)
+        self.forecast.first_token(worker, charge, 0 if charge.is_untimed else computed, self.guard.now)
         backoff_answered(&worker.backoff, charge.stamp)
         self.index.confirm(worker.slot, &charge.placement)
         self.prefills -= 1

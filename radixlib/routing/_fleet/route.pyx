@@ -182,6 +182,8 @@ cdef int end_prefill(Route route, int64_t cached) except -1:
     cdef Worker worker = route.worker
     cdef Pool pool = <Pool>worker.pool
     count_cached(route, cached)
+    if route.fleet.recorder is not None:
+        route.fleet.recorder.prefilled(&route.charge, cached, route.waited)
     if pool is not None:
         pool.first_token(worker, &route.charge, cached)
     elif worker is route.decode_worker:
@@ -206,6 +208,8 @@ cdef void close(Route route, Worker worker, Charge* charge) noexcept:
     cdef bint is_named = worker is route.blamed
     cdef Outcome outcome = UNKNOWN
     route.fleet.totals.load -= charge.is_open
+    if route.fleet.recorder is not None:
+        route.fleet.recorder.ended(charge, not was_not_served(route), route.ending == RELEASED)
     if pool is None:
         worker.discharge(charge)
         route.fleet.note_drained(worker)

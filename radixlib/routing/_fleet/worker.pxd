@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport int32_t, int64_t
+from libc.stdint cimport int32_t, int64_t, uint64_t
 
 from radixlib.routing._fleet.backoff cimport UNRESPONSIVE, Backoff
 from radixlib.routing._fleet.circuit cimport Breaker
@@ -25,6 +25,9 @@ cdef struct Charge:
     Placement placement   # in the index
     bint in_prefill
     bint is_open
+    bint is_peers          # another replica made the route
+    bint is_untimed        # its first token was heard of too late to show the worker's speed
+    int32_t journal_entry  # where the router's `Recorder` keeps it; 0 for nowhere
 
 
 # One figure that a worker reported, and what was sent to it since.
@@ -64,6 +67,7 @@ cdef class Worker:
     cdef readonly object model
     cdef readonly object bootstrap_port
     cdef readonly object metadata
+    cdef uint64_t digest         # of the URL; replicas know the worker by it
     cdef Role kind
     cdef int64_t kv_tokens       # the capacity, or 0
     cdef int64_t route_limit     # `max_load`, or INT64_MAX

@@ -9,6 +9,7 @@ from libc.stdint cimport INT64_MAX
 
 from radixlib._core.arguments cimport brief, check_int
 from radixlib.routing._fleet.circuit cimport CLOSED, OPEN, breaker_wake
+from radixlib.routing._index.prompts cimport digest_text
 
 
 cdef Py_ssize_t MAX_NAME_LENGTH = 4096
@@ -245,7 +246,7 @@ cdef Worker new_worker(Guard guard, str url, object role, object model, object c
     base, _, rank = url.rpartition("@")
     has_rank = base and rank.isascii() and rank.isdigit() and len(rank) < 10
     worker.url, worker.base_url, worker.rank = url, base if has_rank else url, int(rank) if has_rank else None
-    worker.kind = ROLES.index(role)
+    worker.kind, worker.digest = ROLES.index(role), digest_text(url)
     worker.model = check_name(model, "model", True)
     worker.kv_tokens = check_capacity(capacity)
     worker.bootstrap_port = None if port is None else check_int(port, "bootstrap_port", 1, 65535)

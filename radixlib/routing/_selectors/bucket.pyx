@@ -8,7 +8,7 @@ from libc.math cimport INFINITY
 from libc.stdint cimport INT64_MAX, int64_t
 
 from radixlib.routing._fleet.pool cimport Pool, Request, Selector
-from radixlib.routing._fleet.worker cimport Worker
+from radixlib.routing._fleet.worker cimport Charge, Worker
 
 
 # Until there is traffic to go by, the ranges are equal slices of this many tokens, and the last is unbounded.
@@ -82,8 +82,15 @@ cdef class Buckets(Selector):
         return (0 if self.is_imbalanced else distance) + bucket.tokens / (bucket.tokens + 1048576.0)
 
     cdef int routed(self, Pool pool, Request request, Worker worker) except -1:
+        return self.count_sent(worker, length_of(request), pool.guard.now)
+
+    cdef int routed_by_peer(self, Pool pool, Worker worker, const Charge* charge) except -1:
+        self.catch_up(pool.guard.now)  # a replica that routes nothing itself must forget too
+        return self.count_sent(worker, max(1, charge.tokens), pool.guard.now)
+
+    cdef int count_sent(self, Worker worker, int64_t tokens, double now) except -1:
         cdef Sent sent = Sent.__new__(Sent)
-        sent.bucket, sent.tokens, sent.time = self.buckets[worker], length_of(request), pool.guard.now
+        sent.bucket, sent.tokens, sent.time = self.buckets[worker], tokens, now
         self.recent.append(sent)
         sent.bucket.tokens += sent.tokens
         self.cut_from = min(self.cut_from, sent.time)

@@ -85,6 +85,9 @@ cdef class Callback(Selector):
     cdef int routed(self, Pool pool, Request request, Worker worker) except -1:
         return self.built_in.routed(pool, request, worker)
 
+    cdef int routed_by_peer(self, Pool pool, Worker worker, const Charge* charge) except -1:
+        return self.built_in.routed_by_peer(pool, worker, charge)
+
     cdef void prefilled(self, Pool pool, Worker worker, const Charge* charge, int64_t cached) noexcept:
         self.built_in.prefilled(pool, worker, charge, cached)
 

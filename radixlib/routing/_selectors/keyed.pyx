@@ -173,6 +173,9 @@ cdef class Manual(Selector):
     cdef void changed(self, Pool pool, Worker worker) noexcept:
         self.fallback.changed(pool, worker)
 
+    cdef int routed_by_peer(self, Pool pool, Worker worker, const Charge* charge) except -1:
+        return self.fallback.routed_by_peer(pool, worker, charge)
+
     cdef void prefilled(self, Pool pool, Worker worker, const Charge* charge, int64_t cached) noexcept:
         self.fallback.prefilled(pool, worker, charge, cached)
 

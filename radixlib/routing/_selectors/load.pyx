@@ -6,7 +6,7 @@ from libc.string cimport memmove
 
 from radixlib._core.memory cimport deallocate
 from radixlib.routing._fleet.pool cimport Pool, Request, Selector
-from radixlib.routing._fleet.worker cimport Worker
+from radixlib.routing._fleet.worker cimport Charge, Worker
 from radixlib.routing._index.holdings cimport grow_zeroed
 
 
@@ -62,6 +62,9 @@ cdef class RoundRobin(Selector):
         return pool.at(self.queue[place])
 
     cdef int routed(self, Pool pool, Request request, Worker worker) except -1:
+        return self.routed_by_peer(pool, worker, NULL)
+
+    cdef int routed_by_peer(self, Pool pool, Worker worker, const Charge* charge) except -1:
         self.remove(pool, worker)
         return self.add(pool, worker)
 

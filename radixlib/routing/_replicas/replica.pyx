@@ -1,0 +1,178 @@
+"""A router as one replica among others: taking its updates, applying theirs, and the names that they share."""
+
+import os
+from collections import OrderedDict
+
+cimport cython
+from cpython.buffer cimport PyObject_CheckBuffer
+from libc.stdint cimport uint64_t
+
+from radixlib._core.arguments cimport brief, check_int
+from radixlib.routing._fleet.fleet cimport Fleet
+from radixlib.routing._fleet.guard cimport process_token
+from radixlib.routing._fleet.pool cimport Pool
+from radixlib.routing._fleet.sticky_keys cimport Assignment, StickyKeys
+from radixlib.routing._fleet.worker cimport Worker, check_name, check_url
+from radixlib.routing._index.prompts cimport digest_text
+from radixlib.routing._replicas.journal cimport Journal
+from radixlib.routing._replicas.peers cimport Peer, Peers
+from radixlib.routing._replicas.snapshot cimport snapshot_of
+from radixlib.routing._replicas.wire cimport (
+    HELD,
+    NAME,
+    STICKY_KEY,
+    BatchHead,
+    Name,
+    RecordHead,
+    StickyKey,
+    check_updates,
+)
+
+from radixlib.errors import RadixError
+
+
+cdef Py_ssize_t MAX_NAMES = 250_000
+SNAPSHOT_BYTES = 32 << 20
+
+
+@cython.final
+cdef class Replica:
+    cdef readonly object name
+    cdef Fleet fleet
+    cdef Journal journal  # None without a name
+    cdef Peers peers
+    cdef uint64_t life    # tells this router from earlier ones of the same name
+    cdef object names     # URLs by a name's digest, the least recently used first
+
+    def __cinit__(self, Fleet fleet not None, name):
+        self.name = check_name(name, "replica", True)
+        if fleet.alarm is not None:
+            raise RadixError("the router is already initialised")
+        self.fleet, self.names = fleet, OrderedDict()
+        self.peers = fleet.alarm = Peers(fleet)
+        if name is not None:
+            self.journal = fleet.recorder = Journal()
+            self.life = int.from_bytes(os.urandom(8))
+            fleet.settings.draws_ties = True
+            fleet.random_state ^= digest_text(self.name)  # replicas that share a seed must not share their draws
+
+    def take_updates(self):
+        if self.journal is None:
+            return b""
+        self.fleet.enter()
+        try:
+            missed = snapshot_of(self.fleet, self.names, SNAPSHOT_BYTES) if self.journal.has_overflowed else b""
+            return missed + self.journal.take(sender(self), self.fleet.now)
+        finally:
+            self.fleet.leave()
+
+    def apply_updates(self, updates):
+        if type(updates) is not bytes:
+            if not PyObject_CheckBuffer(updates):
+                raise TypeError(f"updates must be bytes, not {brief(updates)}")
+            updates = memoryview(updates).tobytes()
+        check_updates(<bytes>updates)
+        cdef const char* data = <bytes>updates
+        cdef const char* end = data + len(<bytes>updates)
+        self.fleet.enter_bound()
+        try:
+            while data < end:
+                if self.journal is None or (<const BatchHead*>data).sender != sender(self):
+                    apply_batch(self, <const BatchHead*>data)
+                data += (<const BatchHead*>data).size
+        finally:
+            self.fleet.leave()
+
+    def snapshot(self, max_bytes):
+        cdef size_t room = check_int(max_bytes, "max_bytes", 1024, 1 << 30)
+        self.fleet.enter_bound()
+        try:
+            return snapshot_of(self.fleet, self.names, room)
+        finally:
+            self.fleet.leave()
+
+    def remember(self, name, url):
+        cdef uint64_t digest = digest_of_name(name)
+        cdef Worker worker
+        url = check_url(url, "url")
+        self.fleet.enter()
+        try:
+            worker = self.fleet.workers.get(url)
+            if worker is not None:
+                keep_name(self, digest, worker)
+                if self.journal is not None:
+                    self.journal.named(digest, worker.digest)
+        finally:
+            self.fleet.leave()
+
+    def recall(self, name):
+        digest = digest_of_name(name)
+        self.fleet.enter()
+        try:
+            url = self.names.get(digest)
+            if url not in self.fleet.workers:
+                return None
+            self.names.move_to_end(digest)
+            return url
+        finally:
+            self.fleet.leave()
+
+
+cdef inline uint64_t sender(Replica replica) noexcept:
+    """A forked child is a replica of its own."""
+    return (replica.life ^ process_token()) | 1
+
+
+cdef uint64_t digest_of_name(object name) except? 0:
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a str, not {brief(name)}")
+    return digest_text(str.__str__(name))
+
+
+cdef int keep_name(Replica replica, object digest, Worker worker) except -1:
+    replica.names[digest] = worker.url
+    replica.names.move_to_end(digest)
+    if len(replica.names) > MAX_NAMES:
+        replica.names.popitem(last=False)
+    return 0
+
+
+cdef int apply_batch(Replica replica, const BatchHead* batch) except -1:
+    cdef Peer peer = replica.peers.sender_of(batch) if batch.sender else None
+    cdef const char* place = <const char*>(batch + 1)
+    cdef const RecordHead* record
+    while place < <const char*>batch + batch.size:
+        record = <const RecordHead*>place
+        place += record.size
+        if record.kind == HELD:
+            replica.peers.restore(record)
+        elif record.kind == STICKY_KEY:
+            adopt_key(replica.fleet, <const StickyKey*>record)
+        elif record.kind == NAME:
+            worker = replica.fleet.by_digest.get((<const Name*>record).worker)
+            if worker is not None:
+                keep_name(replica, (<const Name*>record).name, worker)
+        elif peer is not None:
+            replica.peers.apply(peer, batch, record)
+    return 0
+
+
+cdef int adopt_key(Fleet fleet, const StickyKey* record) except -1:
+    """Of two versions of a key, every replica keeps the same one, in whichever order it hears of them."""
+    cdef Worker home = fleet.by_digest.get(record.home), standby = fleet.by_digest.get(record.standby)
+    if home is None:
+        home, standby = standby, None
+    if home is None or (standby is not None and standby.pool is not home.pool):
+        return 0
+    cdef StickyKeys keys = (<Pool>home.pool).selector.sticky_keys
+    if keys is None:
+        return 0
+    cdef Assignment known = keys.use(record.key, fleet.now)
+    if known.home is not None and (known.home.pool is not None or known.standby is not None):
+        if (record.moves, record.home, record.standby) <= (known.moves, known.home.digest, digest_of(known.standby)):
+            return 0
+    return keys.assign(known, home, standby, record.moves)
+
+
+cdef inline uint64_t digest_of(Worker worker) noexcept:
+    return worker.digest if worker is not None else 0

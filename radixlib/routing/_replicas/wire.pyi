@@ -1,0 +1,6 @@
+from typing import final
+
+@final
+class Writer: ...
+
+def with_checksum(batch: bytes) -> bytes: ...

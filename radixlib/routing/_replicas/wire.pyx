@@ -1,0 +1,211 @@
+"""Writing and checking the bytes that replicas trade."""
+
+cimport cython
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from libc.string cimport memcmp, memcpy, memset
+
+from radixlib._core.ids cimport MAX_LENGTH
+from radixlib._core.kernels cimport digest_blocks, narrow_text, widen_words
+from radixlib._core.memory cimport deallocate, reallocate
+
+from radixlib.errors import UpdateError
+
+
+cdef const char* MAGIC = b"RXUP"
+cdef uint32_t VERSION = 1
+cdef size_t CHECKED_FROM = 16
+cdef size_t MAX_BYTES = 1 << 30
+# A larger buffer is given back when its batch is finished.
+cdef size_t KEPT_BYTES = 1 << 20
+
+
+@cython.final
+cdef class Writer:
+    def __dealloc__(self):
+        deallocate(self.data)
+
+    cdef void* add(self, Kind kind, size_t size) except NULL:
+        cdef char* record = make_room(self, size)
+        memset(record, 0, size)
+        (<RecordHead*>record)[0] = RecordHead(size, kind, 0, 0)
+        self.size += size
+        return record
+
+    cdef void* add_with_prompt(self, Kind kind, size_t size, Symbols symbols, object space) except NULL:
+        cdef uint32_t count = min(symbols.count, <Py_ssize_t>MAX_SYMBOLS)
+        cdef PromptHead prompt = PromptHead(space or 0, block_of(symbols, symbols.is_text), count)
+        cdef size_t exact = exact_count(&prompt), start = size + sizeof(PromptHead)
+        cdef char* record = make_room(self, start + 8 * count)
+        cdef int exact_bytes = write_exact(symbols, exact, record + start)
+        cdef size_t end = start + exact * exact_bytes
+        memset(record + end, 0, padded(end) - end)
+        if count > exact:
+            memcpy(record + padded(end), <const uint64_t*>symbols.data + exact, 8 * (count - exact))
+        memset(record, 0, size)
+        (<PromptHead*>(record + size))[0] = prompt
+        (<RecordHead*>record)[0] = RecordHead(size + prompt_size(&prompt, exact_bytes), kind, exact_bytes, 0)
+        self.size += (<RecordHead*>record).size
+        return record
+
+    cdef int add_sticky_key(self, Assignment assignment) except -1:
+        cdef StickyKey* record = <StickyKey*>self.add(STICKY_KEY, sizeof(StickyKey))
+        record.key, record.home, record.moves = assignment.key, assignment.home.digest, assignment.moves
+        record.standby = assignment.standby.digest if assignment.standby is not None else 0
+        return 0
+
+    cdef int add_name(self, uint64_t name, uint64_t worker) except -1:
+        cdef Name* record = <Name*>self.add(NAME, sizeof(Name))
+        record.name, record.worker = name, worker
+        return 0
+
+    cdef bytes finish(self, uint64_t sender, uint64_t sequence):
+        cdef bytes batch = PyBytes_FromStringAndSize(NULL, sizeof(BatchHead) + self.size)
+        cdef BatchHead* head = <BatchHead*>PyBytes_AS_STRING(batch)
+        memcpy(head.magic, MAGIC, 4)
+        head.version, head.size, head.sender, head.sequence = VERSION, len(batch), sender, sequence
+        if self.size:
+            memcpy(head + 1, self.data, self.size)
+        head.checksum = checksum_of(head, head.size)
+        self.clear()
+        return batch
+
+    cdef void clear(self) noexcept:
+        self.size = 0
+        if self.capacity > KEPT_BYTES:
+            deallocate(self.data)
+            self.data, self.capacity = NULL, 0
+
+
+cdef inline char* make_room(Writer writer, size_t size) except NULL:
+    if writer.size + size > writer.capacity:
+        writer.data = <char*>reallocate(writer.data, 2 * (writer.size + size))
+        writer.capacity = 2 * (writer.size + size)
+    return writer.data + writer.size
+
+
+cdef inline size_t padded(size_t size) noexcept:
+    return (size + 7) // 8 * 8
+
+
+cdef inline uint64_t checksum_of(const BatchHead* head, size_t size) noexcept:
+    cdef uint64_t checksum
+    digest_blocks(<const char*>head + CHECKED_FROM, size - CHECKED_FROM, 1, &checksum)
+    return checksum
+
+
+def with_checksum(bytes batch not None):
+    """For tests and the fuzzer: one edited batch, with the size and checksum that let it reach the other checks."""
+    if <size_t>len(batch) < sizeof(BatchHead):
+        return batch
+    cdef bytes copy = PyBytes_FromStringAndSize(batch, len(batch))
+    cdef BatchHead* head = <BatchHead*>PyBytes_AS_STRING(copy)
+    head.size = len(copy)
+    head.checksum = checksum_of(head, head.size)
+    return copy
+
+
+# Prompts
+
+
+cdef inline uint32_t block_of(Symbols symbols, bint is_text) noexcept:
+    return symbols.blocks[is_text] if symbols.width > 1 else 0
+
+
+cdef inline size_t exact_count(const PromptHead* prompt) noexcept:
+    return min(prompt.count, prompt.block) if prompt.block else prompt.count
+
+
+cdef inline size_t prompt_size(const PromptHead* prompt, int exact_bytes) noexcept:
+    return sizeof(PromptHead) + padded(exact_count(prompt) * exact_bytes) + 8 * (prompt.count - exact_count(prompt))
+
+
+cdef int write_exact(Symbols symbols, size_t count, char* target) noexcept:
+    """In 1, 2 or 4 bytes each, which is returned. `target` has room for 8 each."""
+    cdef const uint32_t* words = symbols.data
+    cdef uint32_t* spare = <uint32_t*>target + count
+    cdef size_t i
+    if symbols.width > 1:
+        for i in range(count):
+            spare[i] = symbols.data[2 * i]
+        words = spare
+    cdef int exact_bytes = narrow_text(words, 4, target, count)
+    if exact_bytes == 4:
+        memcpy(target, words, 4 * count)
+    return exact_bytes
+
+
+cdef bint read_prompt(const PromptHead* prompt, int exact_bytes, Symbols symbols) except -1:
+    cdef bint is_text = prompt.space & 1
+    if prompt.block != block_of(symbols, is_text):
+        return False
+    cdef size_t exact = exact_count(prompt), i
+    cdef uint32_t* words = symbols.blank(prompt.count, is_text)
+    widen_words(prompt + 1, exact_bytes, words, exact)
+    if symbols.width > 1:
+        for i in reversed(range(exact)):
+            words[2 * i], words[2 * i + 1] = words[i], 0
+        memcpy(words + 2 * exact, <const char*>(prompt + 1) + padded(exact * exact_bytes), 8 * (prompt.count - exact))
+    return True
+
+
+# Checking
+
+
+cdef int check_updates(bytes updates) except -1:
+    cdef const char* data = updates
+    cdef size_t size = len(updates), offset = 0, place
+    cdef const BatchHead* head
+    cdef const RecordHead* record
+    if size > MAX_BYTES:
+        raise UpdateError(f"the updates are longer than the limit of {MAX_BYTES:,} bytes")
+    while offset < size:
+        head = <const BatchHead*>(data + offset)
+        if memcmp(data + offset, MAGIC, min(<size_t>4, size - offset)):
+            raise UpdateError(f"these are not a router's updates: no batch begins at byte {offset}")
+        if size - offset >= 8 and head.version != VERSION:
+            raise UpdateError(f"the updates are in format {head.version}, and this release reads format {VERSION}")
+        if size - offset < sizeof(BatchHead) or head.size > size - offset:
+            raise UpdateError(f"the updates are cut short in the batch at byte {offset}")
+        if head.size < sizeof(BatchHead) or head.size % 8 or head.checksum != checksum_of(head, head.size):
+            raise UpdateError(f"the updates are damaged: the batch at byte {offset} does not match its checksum")
+        place, offset = offset + sizeof(BatchHead), offset + head.size
+        while place < offset:
+            record = <const RecordHead*>(data + place)
+            if record.size < sizeof(RecordHead) or record.size % 8 or record.size > offset - place:
+                raise UpdateError(f"the updates are damaged: the record at byte {place} has a size of {record.size}")
+            if not is_sound(record):
+                raise UpdateError(f"the updates are damaged: the record at byte {place} is not one of its kind")
+            place += record.size
+    return 0
+
+
+cdef bint is_sound(const RecordHead* record) noexcept:
+    """A kind that a later release has added passes, and is skipped."""
+    cdef size_t rest = record.size - sizeof(RecordHead), i
+    if record.kind == START:
+        if not (has_prompt(record, sizeof(Start)) if record.detail else record.size == sizeof(Start)):
+            return False
+        return (<const Start*>record).route.uncached <= (<const Start*>record).route.tokens
+    if record.kind == FIRST_TOKEN:
+        return record.size == sizeof(FirstToken)
+    if record.kind == END:
+        return record.size == sizeof(End) and record.detail <= DROPPED
+    if record.kind == OPEN_ROUTES:
+        for i in range(rest // sizeof(Listed)):
+            if (<const Listed*>(record + 1))[i].route.uncached > (<const Listed*>(record + 1))[i].route.tokens:
+                return False
+        return rest % sizeof(Listed) == 0 and rest // sizeof(Listed) <= MAX_LISTED
+    if record.kind == HELD:
+        return has_prompt(record, sizeof(Held))
+    if record.kind == STICKY_KEY:
+        return record.size == sizeof(StickyKey) and (<const StickyKey*>record).moves >> 32 == 0
+    return record.kind != NAME or record.size == sizeof(Name)
+
+
+cdef bint has_prompt(const RecordHead* record, size_t offset) noexcept:
+    if record.size < offset + sizeof(PromptHead) or record.detail not in (1, 2, 4):
+        return False
+    cdef const PromptHead* prompt = <const PromptHead*>(<const char*>record + offset)
+    if prompt.count > MAX_SYMBOLS or record.size != offset + prompt_size(prompt, record.detail):
+        return False
+    return exact_count(prompt) + (prompt.count - exact_count(prompt)) * <uint64_t>prompt.block <= MAX_LENGTH

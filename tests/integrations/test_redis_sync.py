@@ -1,0 +1,134 @@
+"""`RedisSync` on a real server."""
+
+import logging
+import signal
+from contextlib import ExitStack
+
+import pytest
+
+from tests.integrations.redis_server import PATIENCE, RedisServer, until
+from tests.routing.fleets import fleet, matches, tokens, warm
+
+redis_sync = pytest.importorskip("radixlib.integrations.redis_sync")
+
+STREAM, SNAPSHOT = "{radixlib}:updates", "{radixlib}:snapshot"
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setattr(redis_sync, "RETRY_INTERVAL", 0.02)
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture
+def join(server):
+    """Makes a router with its `RedisSync`, and waits until it is warm."""
+    with ExitStack() as stack:
+
+        def make(name, urls="abc", capacity=None, url=server.url, is_up=True, **options):
+            router = fleet(urls=urls, capacity=capacity, replica=name)
+            sync = stack.enter_context(redis_sync.RedisSync(router, url, **options))
+            assert sync.wait_until_warm(PATIENCE if is_up else 0) == is_up
+            return router, sync
+
+        yield make
+
+
+def warnings_in(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def test_routes_reach_every_replica_of_the_same_key(join):
+    (one, sync), (two, _), (three, _), (stranger, _) = join("1"), join("2"), join("3"), join("4", key="another")
+    with one.route(tokens(1, 640), worker="b"):
+        until(lambda: two.worker("b").load == three.worker("b").load == 1)
+    until(lambda: two.stats().load == three.stats().load == 0)
+    assert [matches(router, tokens(1, 640)) for router in (two, three, stranger)] == [{"b": 640}, {"b": 640}, {}]
+    assert sync.stats()["connected"] == 1
+    assert sync.stats()["sent_bytes"] > 0
+    assert repr(sync) == "<RedisSync of replica '1', connected>"
+
+
+def test_closing_sends_the_last_updates_and_a_newcomer_warms_up_from_them(join):
+    one, sync = join("1", interval=1)
+    warm(one, "c", tokens(1, 640))
+    sync.close()
+    sync.close()
+    two, _ = join("2")
+    assert (matches(two, tokens(1, 640)), two.stats().load) == ({"c": 640}, 0)
+
+
+def test_what_is_stored_is_bounded_and_still_warms_a_newcomer(server, join, monkeypatch):
+    monkeypatch.setattr(redis_sync, "SNAPSHOT_AFTER_BYTES", 4000)
+    (one, sync), (_, other) = join("1", capacity=6400, interval=0.001), join("2", capacity=6400, interval=0.001)
+    warm(one, "a", tokens(0, 640))
+    for number in range(1, 200):
+        sent = sync.stats()["sent_bytes"]
+        warm(one, "b", tokens(number, 640))
+        until(lambda sent=sent: sent < sync.stats()["sent_bytes"] <= sync.stats()["read_bytes"])
+    stored = [fields[b"updates"] for _, fields in server.client.xrange(STREAM)]
+    assert sum(map(len, stored)) + server.client.hstrlen(SNAPSHOT, "updates") < sync.stats()["sent_bytes"] / 3
+    assert sync.stats()["snapshots"] + other.stats()["snapshots"] > 3
+    three, _ = join("3", capacity=6400)
+    for number in (0, 150, 190, 199):
+        assert matches(three, tokens(number, 640)) == matches(one, tokens(number, 640))
+
+
+def test_without_redis_it_routes_alone_says_so_once_and_catches_up(server, join, caplog):
+    (one, sync), (two, other) = join("1"), join("2")
+    ends_meanwhile = one.route(tokens(1, 640), worker="a")
+    until(lambda: two.stats().load == 1)
+    server.kill()
+    ends_meanwhile.release()
+    until(lambda: sync.stats()["connected"] == other.stats()["connected"] == 0)
+    warm(one, "b", tokens(2, 640))
+    warm(two, "c", tokens(3, 640))
+    late, _ = join("3", is_up=False)
+    server.start()
+    until(lambda: matches(two, tokens(2, 640)) and matches(one, tokens(3, 640)) and matches(late, tokens(2, 640)))
+    until(lambda: two.stats().load == 0 and sync.stats()["connected"] == 1)
+    assert sync.stats()["outages"] == 1
+    assert sum("replica '1' routes alone" in message for message in warnings_in(caplog)) == 1
+
+
+def test_routing_does_not_wait_for_a_redis_that_hangs(server, join):
+    (one, _), (two, _) = join("1"), join("2")
+    server.process.send_signal(signal.SIGSTOP)
+    for number in range(100):
+        warm(one, "a", tokens(number, 640))
+    server.process.send_signal(signal.SIGCONT)
+    until(lambda: matches(two, tokens(99, 640)) and two.stats().load == 0)
+
+
+def test_damaged_entries_are_skipped_counted_and_logged_once(server, join, caplog):
+    server.client.hset(SNAPSHOT, mapping={"position": "0-0", "updates": "not a snapshot"})
+    server.client.xadd(STREAM, {"updates": "not an update"})
+    server.client.xadd(STREAM, {"another": "field"})
+    (one, _), (two, sync) = join("1"), join("2")
+    warm(one, "a", tokens(1, 640))
+    until(lambda: matches(two, tokens(1, 640)))
+    assert sync.stats()["damaged"] == 2
+    assert sum("replica '2' skips" in message for message in warnings_in(caplog)) == 1
+
+
+def test_a_wrong_password_is_an_outage_that_does_not_show_it(server, join, caplog):
+    _, sync = join("1", url=f"redis://:hunter2@127.0.0.1:{server.port}/0", is_up=False)
+    until(lambda: sync.stats()["outages"] == 1)
+    assert "routes alone" in caplog.text
+    assert "hunter2" not in caplog.text + repr(sync)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "error", "message"),
+    [
+        ((fleet(), "redis://127.0.0.1:1"), {}, ValueError, "must have a name"),
+        ((None, "redis://127.0.0.1:1"), {}, TypeError, "must be a Router"),
+        ((fleet(replica="1"), "127.0.0.1:1"), {}, ValueError, "redis://"),
+        ((fleet(replica="1"), None), {}, TypeError, "must be str"),
+        ((fleet(replica="1"), "redis://127.0.0.1:1"), {"interval": 0}, ValueError, "interval"),
+    ],
+)
+def test_bad_arguments(arguments, options, error, message):
+    with pytest.raises(error, match=message):
+        redis_sync.RedisSync(*arguments, **options)

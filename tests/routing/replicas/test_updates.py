@@ -1,0 +1,199 @@
+"""What one router's updates do to another."""
+
+import random
+
+import pytest
+
+from radixlib import Router
+from tests.routing.fleets import CACHE_AWARE, POLICIES, Clock, fleet, loads, matches, pick, split_fleet, tokens, warm
+
+
+def pair(policy=None, **options):
+    clock = options.pop("clock", None) or Clock()
+    return [fleet(policy, replica=name, clock=clock, **options) for name in ("one", "two")]
+
+
+def tell(sender, *receivers):
+    updates = sender.take_updates()
+    for receiver in receivers:
+        receiver.apply_updates(updates)
+        receiver._fleet.check()
+    return updates
+
+
+def test_only_a_named_router_records():
+    plain, named = fleet(), fleet(replica="one")
+    assert (plain.replica, named.replica, named.take_updates()) == (None, "one", b"")
+    for router in (plain, named):
+        warm(router, "a", tokens(1, 640))
+    assert plain.take_updates() == b""
+    tell(named, listener := fleet())
+    assert matches(listener, tokens(1, 640)) == {"a": 640}
+    assert named.take_updates() == b""
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_a_peers_route_is_load_under_every_policy(policy):
+    one, two = pair(policy)
+    route = one.route(tokens(1, 640), worker="b")
+    tell(one, two)
+    assert (loads(two), two.stats().pending_tokens) == ({"a": 0, "b": 1, "c": 0}, 640)
+    route.first_token()
+    tell(one, two)
+    assert (two.stats().load, two.stats().pending_tokens) == (1, 0)
+    route.release()
+    tell(one, two)
+    assert two.stats().load == 0
+
+
+@pytest.mark.parametrize("policy", CACHE_AWARE)
+@pytest.mark.parametrize("prompt", [tokens(1, 1280), "é" * 2560, "語" * 2560, "🙂" * 2560], ids=range(4))
+@pytest.mark.parametrize("request_", [{}, {"namespace": ("tenant", 7)}, {"model": "m"}, {"adapter": "sql"}], ids=str)
+def test_a_peers_prompt_matches_as_at_home(policy, prompt, request_):
+    one, two = pair(policy)
+    warm(one, "b", prompt, **request_)
+    tell(one, two)
+    for length in (5, 700, len(prompt)):
+        assert matches(two, prompt[:length], **request_) == matches(one, prompt[:length], **request_) != {}
+    assert matches(two, prompt, namespace="another") == {}
+    assert pick(two, prompt, **request_) == "b"
+
+
+def test_a_peers_routes_reach_neither_the_breaker_nor_the_traffic_counts():
+    one, two = pair()
+    for number in range(50):
+        one.route(tokens(number, 640), worker="a").fail()
+    tell(one, two)
+    stats = two.stats()
+    assert (one.stats().open_circuits, stats.open_circuits, stats.available_workers) == (1, 0, 3)
+    assert (stats.routes, stats.failures, stats.input_tokens, stats.index_size) == (0, 0, 0, 0)
+    assert [row.routes for row in two.worker_stats()] == [0, 0, 0]
+
+
+def test_a_peer_may_use_a_worker_that_is_unhealthy_here():
+    one, two = pair()
+    two.set_healthy("a", False)
+    with one.route(tokens(1, 640), worker="a"):
+        tell(one, two)
+    assert loads(two)["a"] == 1
+
+
+def test_updates_are_not_passed_on_and_its_own_are_ignored():
+    one, two = pair()
+    with one.route(tokens(1, 640)):
+        tell(one, two, one)
+        assert (one.stats().load, two.take_updates()) == (1, b"")
+
+
+def test_unknown_and_removed_workers_are_harmless():
+    one, two = fleet(urls="abx", replica="one"), fleet(replica="two")
+    routes = [one.route(tokens(1, 640), worker=url) for url in "abx"]
+    tell(one, two)
+    assert loads(two) == {"a": 1, "b": 1, "c": 0}
+    two.remove_worker("a")
+    two.add_worker("b")
+    for end in ("first_token", "release"):
+        for route in routes:
+            getattr(route, end)()
+        tell(one, two)
+    assert (two.stats().load, two.stats().draining_workers) == (0, 0)
+
+
+def test_both_halves_of_a_split_route_are_shared():
+    one, two = (split_fleet(replica=name) for name in ("one", "two"))
+    route = one.route(tokens(1, 640))
+    for step in (lambda: None, route.first_token, route.release):
+        step()
+        tell(one, two)
+        assert loads(two) == loads(one)
+
+
+def test_the_load_of_a_silent_replica_expires_and_its_prompts_stay():
+    one, two = pair(clock=(clock := Clock()))
+    with one.route(tokens(1, 640), worker="a"):
+        tell(one, two)
+        for clock.now in range(1, 600):
+            tell(one, two)
+            assert two.stats().load == 1
+        clock.now += 10
+        assert (two.stats().load, matches(two, tokens(1, 640))) == (0, {"a": 640})
+        tell(one, two)
+        assert two.stats().load == 1
+
+
+def test_a_restarted_replica_is_heard_although_it_counts_from_one_again():
+    listener = fleet()
+    for life in (1, 2):
+        router = fleet(replica="one")
+        warm(router, "a", tokens(life, 640))
+        tell(router, listener)
+        assert matches(listener, tokens(life, 640)) == {"a": 640}
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_load_comes_right_whatever_is_lost_repeated_late_or_reordered(seed):
+    rng, clock = random.Random(seed), Clock()
+    make = split_fleet if seed % 4 == 3 else fleet
+    one, two = (make(POLICIES[seed % len(POLICIES)], replica=name, clock=clock, capacity=2000) for name in "12")
+    routes, under_way = [], []
+    for _ in range(300):
+        clock.now += rng.random() / 10
+        if rng.random() < 0.4 or not routes:
+            routes.append(one.route(tokens(rng.randrange(5), rng.randrange(900)), routing_key=str(rng.randrange(9))))
+        elif rng.random() < 0.5:
+            rng.choice(routes).first_token()
+        else:
+            getattr(routes.pop(rng.randrange(len(routes))), rng.choice(["release", "cancel", "suspect"]))()
+        under_way += [one.take_updates()] * rng.choice([0, 1, 1, 2])
+        while under_way and rng.random() < 0.5:
+            two.apply_updates(under_way.pop(rng.randrange(len(under_way))))
+            two._fleet.check()
+    clock.now += 1
+    routes.append(one.route([]))
+    tell(one, two)
+    two.apply_updates(b"".join(under_way))
+    assert (loads(two), two.stats().pending_tokens) == (loads(one), one.stats().pending_tokens)
+    clock.now += 10
+    assert (two.stats().load, two.stats().pending_tokens) == (0, 0)
+
+
+def test_sticky_keys_are_shared_and_a_race_for_one_is_settled():
+    one, two = pair("manual")
+    homes = {key: pick(one, routing_key=key) for key in "klmnopq"}
+    tell(one, two)
+    assert {key: pick(two, routing_key=key) for key in reversed(homes)} == homes
+    assert pick(one, routing_key="raced", exclude=["b", "c"]) != pick(two, routing_key="raced", exclude=["a", "c"])
+    crossing = one.take_updates(), two.take_updates()
+    two.apply_updates(crossing[0])
+    one.apply_updates(crossing[1])
+    assert pick(one, routing_key="raced") == pick(two, routing_key="raced")
+
+
+def test_remembered_names_are_shared():
+    one, two = pair()
+    one.remember("resp_1", "b")
+    one.remember("resp_2", "gone")
+    tell(one, two)
+    assert [two.recall(name) for name in ("resp_1", "resp_2")] == ["b", None]
+    two.remove_worker("b")
+    assert two.recall("resp_1") is None
+
+
+def test_a_snapshot_has_prompts_keys_and_names_but_no_load():
+    one, two = pair()
+    warm(one, "a", tokens(1, 640))
+    one.remember("resp_1", "c")
+    with one.route(tokens(2, 640), worker="b"):
+        two.apply_updates(one.snapshot())
+    assert [matches(two, tokens(name, 640)) for name in (1, 2)] == [{"a": 640}, {"b": 640}]
+    assert (two.stats().load, two.recall("resp_1")) == (0, "c")
+    one, two = pair("manual")
+    homes = {key: pick(one, routing_key=key) for key in "klmnopq"}
+    two.apply_updates(one.snapshot())
+    assert {key: pick(two, routing_key=key) for key in reversed(homes)} == homes
+
+
+@pytest.mark.parametrize(("name", "error"), [("x" * 5000, ValueError), (7, TypeError), (b"a", TypeError)], ids=range(3))
+def test_a_replicas_name_is_text(name, error):
+    with pytest.raises(error, match="replica"):
+        Router(replica=name)
