@@ -34,6 +34,7 @@ def add_fleet_options(command: argparse.ArgumentParser, *, workers: str, decode_
     add("--capacity", type=sizes, default=[], metavar="SIZE,...", help="KV cache per worker (default: the hardware's)")
     add("--host-capacity", type=sizes, default="0", metavar="SIZE,...", help="host tier per worker (default: none)")
     add("--eviction", type=specs, default="lru", metavar="NAME,...", help="eviction policy (default: %(default)s)")
+    add("--routers", type=counts, default="1", metavar="N,...", help="replicas of the router (default: %(default)s)")
     group.add_argument("--config", metavar="FILE", help="a router's TOML or JSON file; the options above override it")
     group.add_argument("--events", action="store_true", help="the router follows the workers' KV events")
     group.add_argument("--queue", action="store_true", help="requests wait in the router's queue, not on a worker")
@@ -94,6 +95,7 @@ def combinations(options: argparse.Namespace, **more: Sequence[Any]) -> list[dic
         **more,
         "capacity": _worker_sizes("--capacity", options.capacity, options) or [None],
         "host_capacity": _worker_sizes("--host-capacity", options.host_capacity, options),
+        "routers": options.routers,
         "speedup": options.speedup,
         "eviction": options.eviction,
         "policy": options.policy,

@@ -11,7 +11,7 @@ from radixlib.replay._simulation.engine import Engine
 from radixlib.replay._simulation.fleet import Config, Fleet, build_fleet
 from radixlib.replay._simulation.job import Job
 from radixlib.replay._simulation.memory import Memory
-from radixlib.replay._simulation.proxies import Proxies, Proxy
+from radixlib.replay._simulation.proxies import MAX_ROUTERS, Proxies, Proxy
 from radixlib.replay._simulation.timeline import Timeline
 from radixlib.replay.hardware import Hardware, as_hardware
 from radixlib.replay.measures import Log, SimulationResult
@@ -37,6 +37,7 @@ def simulate(
     host_capacity: int = 0,
     events: bool = False,
     queue: bool = False,
+    routers: int = 1,
     target: Target | None = None,
 ) -> SimulationResult:
     """Serve `trace` with `workers` (default 8) workers of `capacity` (default: the hardware's) tokens each.
@@ -46,7 +47,7 @@ def simulate(
     be what `Hardware.load` takes. Requests arrive `speedup` times as fast as in the trace; with `closed_loop`, a turn
     arrives its think time after the answer before it. Each worker that prefills has a host tier of `host_capacity`
     tokens. With `events`, the router follows the workers' KV events; with `queue`, requests wait in a `RouteQueue`.
-    `target` is for the result's `within_target`.
+    `routers` replicas share the requests, and tell each other of them. `target` is for the result's `within_target`.
     `warmup` and `progress` are as for `curve`. The same arguments give the same result.
     """
     check_trace(trace)
@@ -58,7 +59,7 @@ def simulate(
         raise TypeError(f"target must be a Target, not {target!r}")
     if host_capacity := check_count("host_capacity", host_capacity, 0):
         check_capacity(trace, host_capacity)
-    routers = 1
+    routers = check_count("routers", routers, 1, MAX_ROUTERS)
     fleet = build_fleet(
         policy=policy,
         workers=workers,

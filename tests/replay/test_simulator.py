@@ -151,7 +151,7 @@ def test_waits_agree_with_queueing_theory():
     st.sampled_from([SIMPLE, NO_DECODE, replace(SIMPLE, cache_answers=True, host_rate=70)]),
     st.fixed_dictionaries(
         dict.fromkeys(("closed_loop", "events", "queue"), st.booleans())
-        | {"host_capacity": st.sampled_from([0, 50, 500])}
+        | {"host_capacity": st.sampled_from([0, 50, 500]), "routers": st.integers(1, 2)}
     ),
 )
 def test_every_request_that_fits_is_served_however_tight_the_memory(requests, workers, decode_workers, hardware, more):
@@ -247,6 +247,7 @@ def test_a_config_with_several_models_is_refused(chat):
         ({"closed_loop": "no"}, TypeError),
         ({"events": 1}, TypeError),
         ({"queue": None}, TypeError),
+        ({"routers": 0}, ValueError),
         ({"target": 5}, TypeError),
     ],
 )
@@ -316,6 +317,13 @@ def test_the_queue_sends_short_work_first_and_its_wait_counts():
     hardware = Hardware(decode_rate=math.inf)
     direct, queued = (serve(trace, hardware, policy=None, queue=queue).ttft_mean for queue in (False, True))
     assert (direct, queued) == pytest.approx(((1 + 1.9 + 1.9) / 3, (1 + 2 + 0.9) / 3))
+
+
+def test_replicas_decide_nearly_as_well_as_one_router(chat):
+    one, four = (simulate(chat, routers=routers) for routers in (1, 4))
+    assert (one.routers, four.routers) == (1, 4)
+    assert four.hit_rate == pytest.approx(one.hit_rate, abs=0.03)
+    assert one.ttft_mean != four.ttft_mean < 1.15 * one.ttft_mean
 
 
 def test_adaptive_is_told_how_each_turn_ended(monkeypatch):

@@ -41,7 +41,7 @@ class Fleet:
         new = partial(Router.from_config, {} if self.config is None else self.config, clock=clock)
         if count == 1:
             return [self._enrol(new(seed=seed), remembered)]
-        return [self._enrol(new(seed=seed ^ number), remembered) for number in range(count)]
+        return [self._enrol(new(seed=seed ^ number, replica=str(number)), remembered) for number in range(count)]
 
     def _enrol(self, router: Router, remembered: int) -> Router:
         for worker in router.workers:

@@ -10,7 +10,7 @@ from radixlib.replay.trace import Trace
 
 MAX_ROUTERS = 64
 SYNC_DELAY = 0.01  # seconds for which a replica gathers its updates before its peers get them
-_HEARTBEAT = 5  # seconds; peers forget the load of a replica that stays silent
+_HEARTBEAT = 1  # seconds; peers forget the load of a replica that stays silent
 _SOONEST_POLL = 1e-6
 
 
@@ -75,6 +75,9 @@ class Proxy:
             self._poll.ring_within(max(delay, _SOONEST_POLL))
 
     def _tell_peers(self) -> None:
+        if updates := self.router.take_updates():
+            for peer in self.peers:
+                peer.apply_updates(updates)
         if self._open:
             self._sync.ring_within(_HEARTBEAT)
 
