@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import itertools
 import json
@@ -253,11 +254,13 @@ def chat_body(*texts, **fields):
     return {"model": "m", "messages": messages, "stream": True, **fields}
 
 
-def in_fleet(test):
+def in_fleet(test=None, *, patience=120):
     """Runs an async test on a `fleet`. Afterwards every load must be back at zero, and no engine be generating."""
+    if test is None:
+        return functools.partial(in_fleet, patience=patience)
 
     async def main(arguments):
-        async with asyncio.timeout(120), Fleet() as fleet:
+        async with asyncio.timeout(patience), Fleet() as fleet:
             await test(fleet, **arguments)
             await until(lambda: not any(engine.busy for engine in fleet.engines))
             if fleet.router is not None:
