@@ -9,10 +9,10 @@ from radixlib.gateway._transcript cimport Transcript, as_array, as_object, check
 
 cdef tuple PLAIN_FIELDS = ("prompt", "text", "input_ids", "token_ids", "prompt_token_ids")
 cdef tuple MEDIA_BESIDE_TEXT = ("image_data", "audio_data", "video_data", "images")
-# Of the routes that score, rerank, embed or fill in, and of TGI, Triton and Vertex. What a batch shares comes first.
+# Of the routes that score, rerank, embed or fill in, and of TGI, Triton and Vertex. What a batch shares is first.
 cdef tuple OTHER_FIELDS = tuple(
     "instruction query queries text_1 data_1 documents items texts text_2 data_2 inputs text_input instances "
-    "input_prefix input_suffix".split()
+    "input_prefix input_suffix content state questions".split()
 )
 
 
@@ -72,8 +72,16 @@ cdef str conversation(dict fields, object turns, Transcript text):
         value = fields.get(name)
         if value:
             text.add_turn({"role": "system", "content": value})
+    value = fields.get("systemInstruction") or fields.get("system_instruction")  # Gemini's
+    if value:
+        text.add_turn({"role": "system", "parts": value.get("parts") if isinstance(value, dict) else value})
+    cdef bint is_batch = isinstance(first_of(first_of(turns)), dict)  # of conversations, as vLLM takes them
     for turn in turns:
-        text.add_turn(as_object(turn, "a message"))
+        if is_batch:
+            for message in as_array(turn, "a conversation"):
+                text.add_turn(as_object(message, "a message"))
+        else:
+            text.add_turn(as_object(turn, "a message"))
     return text.joined()
 
 

@@ -33,6 +33,8 @@ _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a dollar sign in a file's name is not mathematics
     "text.usetex": False,
 }
+# matplotlib falls back on these, where they are installed, for a title in a script that its own font lacks.
+_WIDE_FONTS = {"Noto Sans CJK JP", "WenQuanYi Micro Hei", "Droid Sans Fallback", "Microsoft YaHei", "Arial Unicode MS"}
 _MARKERS = "os^DvP"
 
 
@@ -69,6 +71,7 @@ def plot(
 
     import matplotlib
     from matplotlib.figure import Figure
+    from matplotlib.font_manager import get_font_names
 
     picture, kind = io.BytesIO(), Path(path).suffix[1:].lower()
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
@@ -82,7 +85,8 @@ def plot(
         else:
             _draw_simulations(figure, simulations)
         if title:
-            figure.suptitle(printable(title))
+            fonts = [*matplotlib.rcParams["font.family"], *sorted(_WIDE_FONTS.intersection(get_font_names()))]
+            figure.suptitle(printable(title), family=fonts)
         figure.savefig(picture, format=kind, metadata={"Date": None})
     _replace(Path(os.path.realpath(path)), picture.getvalue())
 

@@ -197,6 +197,7 @@ def test_an_image_counts_by_its_identity_and_not_its_size(size):
         ({"documents": ["one", "two"], "query": "Which? "}, "Which? onetwo"),
         ({"text_1": "Which? ", "text_2": ["one"]}, "Which? one"),
         ({"query": [1, 2], "items": [[3], [4]]}, [1, 2, 3, 4]),
+        ({"content": "Once upon"}, "Once upon"),
         ({"prompt": "def f(", "suffix": "): pass"}, "def f(): pass"),
         ({"text": "Look", "image_data": ["a.png"]}, "Look"),
         ({"prompt": []}, ""),
@@ -227,6 +228,16 @@ def test_plain_prompts(body, prompt):
 def test_a_wrong_shape_is_named(body, error, words):
     with pytest.raises(error, match=words):
         prompt_of(body)
+
+
+def test_a_batch_of_conversations_counts_end_to_end():
+    assert prompt_of({"messages": [CHAT, [user("hi")]]}) == prompt_of({"messages": [*CHAT, user("hi")]})
+
+
+@pytest.mark.parametrize("name", ["systemInstruction", "system_instruction"])
+def test_geminis_system_prompt_comes_first(name):
+    body = {"contents": [{"role": "user", "parts": [{"text": "hi"}]}], name: {"parts": [{"text": "Be kind."}]}}
+    assert prompt_of(body) == prompt_of({"system": "Be kind.", "messages": [user("hi")]})
 
 
 def test_a_responses_request_needs_no_input():

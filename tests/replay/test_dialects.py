@@ -76,8 +76,9 @@ def test_sglangs_files_have_a_date_before_each_line_and_each_request_twice(tmp_p
     events = [
         item | {"event": event} for item in SAMPLES["sglang"] for event in ("request.received", "request.finished")
     ]
+    chatter = "[2025-06-01 10:00:00 TP0] Prefill batch, #new-seq: 1\n[2025-06-01 10:00:00] \n"
     (tmp_path / "host_0.log.2025-06-01_10").write_text(
-        "".join(f"[2025-06-01 10:00:00] {lines([one])}" for one in events)
+        "".join(f"{chatter}[2025-06-01 10:00:00] {lines([one])}" for one in events)
     )
     trace = read_trace(tmp_path)
     assert (trace.format, contents(trace)) == ("sglang log", contents(read(SAMPLES["sglang"])))

@@ -34,6 +34,7 @@ SAME_AS_CLEAN = {
     "no last newline": CLEAN.rstrip(),
     "commas after the rows": CLEAN.replace("\n", ",\n"),
     "comments": f"// exported today\n{CLEAN}# the end\n",
+    "an empty array among others": f"[]\n{json.dumps(MOONCAKE)}\n",
     "UTF-16": CLEAN.encode("utf-16"),
     "UTF-16 without a mark": CLEAN.encode("utf-16-be"),
     "a legacy code page": CLEAN.replace("{", '{"note": "café", ').encode("cp1252"),

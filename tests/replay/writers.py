@@ -7,6 +7,7 @@ FIRST = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": QUES
 SECOND = [*FIRST, {"role": "assistant", "content": ANSWER}, {"role": "user", "content": FOLLOW_UP}]
 # The second of arrival, the messages, their tokens, the answer's tokens, and why it stopped.
 CALLS = [(0, FIRST, 320, 18, "tool_calls"), (7, SECOND, 400, 5, "stop")]
+NO_CALLS = ("invoke_agent", "embeddings")
 EPOCH = 1_750_000_000
 
 
@@ -72,7 +73,7 @@ def otlp(second, messages, tokens, answer, reason, encode=json.dumps):
         "gen_ai.usage.output_tokens": answer,
         "gen_ai.response.finish_reasons": [reason],
     }
-    others = [{"http.route": "/chat"}, call | {"gen_ai.operation.name": "invoke_agent"}]
+    others = [{"http.route": "/chat"}, *(call | {"gen_ai.operation.name": name} for name in NO_CALLS)]
     spans = [{"startTimeUnixNano": f"{EPOCH + second}000000000", "attributes": pairs(one)} for one in [*others, call]]
     return {"resourceSpans": [{"resource": {}, "scopeSpans": [{"scope": {"name": "app"}, "spans": spans}]}]}
 
@@ -102,13 +103,30 @@ def openllmetry(second, messages, tokens, answer, reason):
     return console_span(second, numbered("gen_ai.prompt.{}.", messages) | counts | ending)
 
 
+def vercel(second, messages, tokens, answer, reason):
+    counts = {"gen_ai.usage.input_tokens": tokens, "gen_ai.usage.output_tokens": answer}
+    ending = {"gen_ai.response.finish_reasons": [reason.replace("_", "-")]}
+    return console_span(second, {"ai.prompt.messages": json.dumps(messages)} | counts | ending)
+
+
 def openinference(second, messages, tokens, answer, reason):
     counts = {"llm.token_count.prompt": tokens, "llm.token_count.completion": answer, "llm.finish_reason": reason}
     kind = {"openinference.span.kind": "LLM"}
     return console_span(second, numbered("llm.input_messages.{}.message.", messages) | counts | kind)
 
 
-WRITERS = [litellm, litellm_spend_log, anthropic, sglang, otlp, otlp_structured, jaeger, openllmetry, openinference]
+WRITERS = [
+    litellm,
+    litellm_spend_log,
+    anthropic,
+    sglang,
+    otlp,
+    otlp_structured,
+    jaeger,
+    vercel,
+    openllmetry,
+    openinference,
+]
 SAMPLES = {writer.__name__: [writer(*call) for call in CALLS] for writer in WRITERS}
 SAMPLES["aibrix"] = [
     {"timestamp": 0, "requests": []},

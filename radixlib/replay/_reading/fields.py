@@ -19,7 +19,9 @@ NUMBER, DATE, MISSING = "a number", "a date", "missing"
 LENGTHS_ONLY = "holds lengths only, so no shared prefix can be told"
 SESSION_FIELDS = ("session_id", "conversation_id", "prompt_cache_key", "user", "sessionId")
 
-_OUTCOMES = dict.fromkeys(("tool_use", "tool_call", "tool_calls", "function_call", "pause_turn"), "tool_call")
+_OUTCOMES = dict.fromkeys(
+    ("tool_use", "tool_call", "tool_calls", "tool-calls", "function_call", "pause_turn"), "tool_call"
+)
 _OUTCOMES |= dict.fromkeys(("end_turn", "end_of_turn", "stop", "stop_sequence"), "end_of_turn")
 _OUTCOMES["end_of_conversation"] = "end_of_conversation"
 

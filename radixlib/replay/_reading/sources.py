@@ -19,8 +19,10 @@ from radixlib.replay._reading import fields
 Source: TypeAlias = str | os.PathLike[str] | IO[bytes]
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson")
-# Between rows: commas, comments, the byte-order marks of files that were joined, and the date that a logger puts first.
-_GAP = re.compile(r"(?:[\s,\ufeff]+|(?:#|//).*|\[\d{4}-\d\d-\d\d [^\]\n]*\])*+")
+# A logger puts a date before each line, and writes other messages than rows. SGLang's text rows get their own error.
+_LOGGED = r"\[\d{4}-\d\d-\d\d [^\]\n]*\] *+(?:(?![{\[]|Receive).*)?"
+# Between rows: commas, comments, and the byte-order marks of files that were joined.
+_GAP = re.compile(rf"(?:[\s,\ufeff]+|(?:#|//).*|{_LOGGED})*+")
 _END_OF_LINE = re.compile(r"[ \t,\ufeff]*+$", re.MULTILINE)
 _TOO_DEEP = f"the JSON is nested deeper than the limit of {limits.MAX_NESTING}"
 _CUT_SHORT = "the JSON is cut short"
@@ -68,7 +70,7 @@ def json_values(source: Source) -> Generator[tuple[int, Any], None, None]:
         # Bytes of a legacy code page stay distinct and one character each, which is all that matching needs.
         text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), "surrogateescape")
         for line, value in _parse(name, text):
-            if isinstance(value, list) and value and isinstance(value[0], dict) and "role" not in value[0]:
+            if isinstance(value, list) and all(isinstance(first, dict) and "role" not in first for first in value[:1]):
                 yield from ((line, item) for item in value)
             else:
                 yield line, value
@@ -106,35 +108,34 @@ class _Borrowed(io.RawIOBase):
 def _parse(name: str, file: IO[str]) -> Iterator[tuple[int, Any]]:
     """`text` always holds whole lines, so a value that fails at its very end only needs more of them."""
     text, at, line = "", 0, 1
-    is_first, in_array, last_line = True, False, 1
+    may_open_array, in_array, last_line = True, False, 1
     try:
         while True:
-            start = gap.end() if (gap := _GAP.match(text, at)) else at
-            line, at = line + text.count("\n", at, start), start
             if at == len(text):
                 text, at = _more(file, 0), 0
                 if not text:
                     break
-            elif in_array and text[at] == "]":
-                in_array, is_first, at = False, True, at + 1
-            else:
-                try:
-                    value, end = _decode(text, at)
-                    if not in_array and not _END_OF_LINE.match(text, end):
-                        raise json.JSONDecodeError("Extra data", text, end)
-                except json.JSONDecodeError as error:
-                    goes_on = error.pos == len(text)
-                    if goes_on and is_first and text[at] == "[":  # an outer array is read item by item, at any size
-                        in_array, is_first, at = True, False, at + 1
-                    elif goes_on and (more := _more(file, len(text) - at)):
-                        text, at = text[at:] + more, 0
-                    else:
-                        lines_further, cause = _explain(error, at)
-                        raise trace_error(name, line + lines_further, cause) from error
+            if (gap := _GAP.match(text, at)) and gap[0]:
+                line, at = line + gap[0].count("\n"), gap.end()
+                continue
+            if in_array and text[at] == "]":
+                may_open_array, in_array, at = True, False, at + 1
+                continue
+            try:
+                value, end = _decode(text, at, must_end_line=not in_array)
+            except json.JSONDecodeError as error:
+                goes_on = error.pos == len(text)
+                if goes_on and may_open_array and text[at] == "[":  # an outer array is read item by item, at any size
+                    may_open_array, in_array, at = False, True, at + 1
+                elif goes_on and (more := _more(file, len(text) - at)):
+                    text, at = text[at:] + more, 0
                 else:
-                    yield line, value
-                    is_first, line, at = False, line + text.count("\n", at, end), end
-                    last_line = line
+                    lines_further, cause = _explain(error, at)
+                    raise trace_error(name, line + lines_further, cause) from error
+            else:
+                yield line, value
+                last_line = line = line + text.count("\n", at, end)
+                may_open_array, at = False, end
     except (TraceError, UnicodeError):
         raise
     except ValueError as error:
@@ -154,7 +155,7 @@ def _more(file: IO[str], held: int) -> str:
     return more + rest
 
 
-def _decode(text: str, start: int) -> tuple[Any, int]:
+def _decode(text: str, start: int, *, must_end_line: bool) -> tuple[Any, int]:
     try:
         value, end = _DECODER.raw_decode(text, start)
     except RecursionError:
@@ -163,6 +164,8 @@ def _decode(text: str, start: int) -> tuple[Any, int]:
         raise
     except ValueError:
         raise ValueError("a number has too many digits") from None
+    if must_end_line and not _END_OF_LINE.match(text, end):
+        raise json.JSONDecodeError("Extra data", text, end)
     if text.count("[", start, end) + text.count("{", start, end) > limits.MAX_NESTING:
         _check_nesting(value)
     return value, end

@@ -1,6 +1,7 @@
 """OpenTelemetry spans of model calls, as OTLP JSON, from Jaeger, or from an SDK's console exporter.
 
-It reads the attributes of the GenAI conventions, and the numbered ones of OpenLLMetry and OpenInference.
+It reads the attributes of the GenAI conventions and of Vercel's AI SDK, and the numbered ones of OpenLLMetry and
+OpenInference.
 """
 
 from collections.abc import Iterator
@@ -13,8 +14,8 @@ from radixlib.replay._reading.request import Request
 
 _NESTING = ("resourceSpans", "resource_spans", "batches", "scopeSpans", "scope_spans", "spans")
 _START_FIELDS = ("startTimeUnixNano", "start_time_unix_nano", "start_time", "startTime")
-# These spans repeat the messages of the model calls inside them.
-_NO_MODEL_CALL = ("invoke_agent", "create_agent", "invoke_workflow", "execute_tool", "retrieval")
+# These spans generate nothing, or repeat the messages of the model calls inside them.
+_NO_MODEL_CALL = ("invoke_agent", "create_agent", "invoke_workflow", "execute_tool", "retrieval", "embeddings")
 _ATTRIBUTES = {
     "model": ("gen_ai.request.model", "llm.model_name"),
     "session_id": ("gen_ai.conversation.id", "session.id"),
@@ -23,8 +24,8 @@ _ATTRIBUTES = {
     "max_tokens": ("gen_ai.request.max_tokens",),
     "finish_reason": ("gen_ai.response.finish_reasons", "gen_ai.completion.0.finish_reason", "llm.finish_reason"),
     "system": ("gen_ai.system_instructions",),
-    "tools": ("gen_ai.tool.definitions",),
-    "messages": ("gen_ai.input.messages", "gen_ai.prompt"),
+    "tools": ("gen_ai.tool.definitions", "ai.prompt.tools"),
+    "messages": ("gen_ai.input.messages", "gen_ai.prompt", "ai.prompt.messages"),
 }
 _NUMBERED = {"messages": ("gen_ai.prompt.", "llm.input_messages."), "tools": ("llm.request.functions.", "llm.tools.")}
 

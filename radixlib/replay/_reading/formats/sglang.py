@@ -34,7 +34,9 @@ class SGLangLog(Format):
         if time.style == fields.DATE and latency is not None and 0 <= latency <= limits.MAX_TIME:
             time = time._replace(value=time.value - latency)  # the line was written when the request ended
         tenancy = {"model": body.get("lora_path"), "cache_salt": body.get("cache_salt") or body.get("extra_key")}
-        yield from request_logs.requests_of({**body, **tenancy, "response": answer}, time)
+        for request in request_logs.requests_of({**body, **tenancy, "response": answer}, time):
+            request.session = request.session or fields.session_of(body, ("routing_key",))
+            yield request
 
 
 def _is_cut(prompt: str | list[object]) -> bool:
