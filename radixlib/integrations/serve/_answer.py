@@ -29,6 +29,7 @@ class Cause(enum.Enum):
     BUSY = enum.auto()
     UNREACHABLE = enum.auto()
     BAD_ANSWER = enum.auto()  # the worker's fault or the request's; another worker will show which
+    ELSEWHERE = enum.auto()  # it does not have the stored response that the request names
 
 
 CAUSES = {400: Cause.BAD_REQUEST, 413: Cause.BAD_REQUEST, 415: Cause.BAD_REQUEST, 422: Cause.BAD_REQUEST}
@@ -172,7 +173,8 @@ class Answer:
             reply = self.whole_reply() if response.content_type == "application/json" else None
             if reply is None or status < 400:
                 reply = HttpError(status if status >= 400 else 502, f"the worker answered {status}").response()
-            raise AttemptError(self.worker, CAUSES.get(status, Cause.BAD_ANSWER), what, reply)
+            cause = Cause.ELSEWHERE if status == 404 and self.call.stored_id else CAUSES.get(status, Cause.BAD_ANSWER)
+            raise AttemptError(self.worker, cause, what, reply)
         if self.call.path != "/v1/embeddings":  # megabytes of numbers, with nothing to learn from
             watcher.feed(self.held)
             watcher.close()

@@ -3,7 +3,9 @@
 import argparse
 import asyncio
 import logging
+import os
 import signal
+import socket
 import sys
 import time
 import warnings
@@ -40,7 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def make_router(options: argparse.Namespace, clock: Callable[[], float] = time.monotonic) -> Router:
-    return Router.from_config(config_of_flags(options.router_flags, options.config or {}), clock=clock)
+    replica = None if options.sync is None else f"{socket.gethostname()}:{os.getpid()}"
+    return Router.from_config(config_of_flags(options.router_flags, options.config or {}), clock=clock, replica=replica)
 
 
 def run(router: Router, options: argparse.Namespace) -> None:

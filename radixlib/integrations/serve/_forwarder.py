@@ -45,7 +45,7 @@ class Forwarder:
                         return await self._relay(request, route, answer, stream)
                 except AttemptError as failure:
                     failures.append(failure.with_traceback(None))
-                    self._report(route, call, failure)
+                    self._report(route, failure)
                 finally:
                     self._wake()
             route = await self._retry(call, wanted, route, failures)
@@ -68,6 +68,8 @@ class Forwarder:
             self.line.wake()
 
     def _route_arguments(self, call: Call) -> dict[str, Any]:
+        if call.stored_id is not None and (owner := self._router.recall(call.stored_id)) is not None:
+            return {"worker": owner, "exclude": ()}
         model, adapter, exclude = self._roster.catalog.resolve(call.text("model"), call.text("lora_path"))
         # A salt keeps tenants' caches apart on the engine, so it must keep them apart here.
         salt = call.text("cache_salt")
@@ -79,6 +81,8 @@ class Forwarder:
         self, request: web.BaseRequest, route: Route, answer: Answer, stream: web.StreamResponse
     ) -> web.StreamResponse:
         watcher = answer.watcher
+        if answer.call.path == "/v1/responses" and watcher.id and answer.call.body.get("store") is not False:
+            self._router.remember(watcher.id, answer.worker)
         if answer.call.prompt is None or answer.call.body.get("background"):
             route.cancel()  # its quick answer says nothing of the worker's speed
         if not answer.is_stream:
@@ -108,9 +112,8 @@ class Forwarder:
         await stream.write_eof(chunk if edit is None else edit(chunk))
         return stream
 
-    def _report(self, route: Route, call: Call, failure: AttemptError) -> None:
-        is_elsewhere = call.stored_id is not None and failure.reply is not None and failure.reply.status == 404
-        if failure.cause is Cause.BAD_REQUEST or is_elsewhere:
+    def _report(self, route: Route, failure: AttemptError) -> None:
+        if failure.cause in (Cause.BAD_REQUEST, Cause.ELSEWHERE):
             route.cancel()
         elif failure.cause is Cause.BUSY:
             route.busy(failure.retry_after, failure.worker)
@@ -124,11 +127,12 @@ class Forwarder:
         self, call: Call, wanted: dict[str, Any], failed: Route, failures: list[AttemptError]
     ) -> Route | None:
         """A worker that has not been tried, at once. Failing that, after a wait, one that was busy or unreachable."""
-        if len(failures) >= self._attempts or failures[-1].cause is Cause.BAD_REQUEST:
+        attempts = sum(failure.cause is not Cause.ELSEWHERE for failure in failures)
+        if attempts >= max(self._attempts, 1) or failures[-1].cause is Cause.BAD_REQUEST:
             return None
         if (route := self._route_without(call, wanted, failures, failed)) is not None:
             return route
-        lasting = [failure for failure in failures if failure.cause is Cause.BAD_ANSWER]
+        lasting = [failure for failure in failures if failure.cause in (Cause.BAD_ANSWER, Cause.ELSEWHERE)]
         if len(lasting) == len(failures):
             return None
         options, repeats = self._options, len(failures) - len({failure.worker for failure in failures})

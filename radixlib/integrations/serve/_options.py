@@ -58,6 +58,8 @@ FLAGS: dict[str, list[Flag]] = {
         ("queue", None, False, "hold requests here until a worker is ready for them, the least work first"),
         ("queue-size", number(int, 0), 10_000, "with --queue, the requests that may wait; more get 429"),
         ("queue-timeout-secs", SECONDS, 600, "with --queue, the longest that a request is held"),
+        ("sync", str, None, "the URL of a Redis server through which replicas of this server share their routes"),
+        ("sync-key", str, "radixlib", "the name under which they do so; give each fleet its own"),
     ],
     "timeouts and retries": [
         ("request-timeout-secs", SECONDS, 1800, "the longest that a whole request may take"),

@@ -5,14 +5,14 @@ import asyncio
 import dataclasses
 import hmac
 import logging
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Gauge, ProcessCollector, generate_latest
 
-from radixlib import Router
+from radixlib import ConfigError, Router
 from radixlib.integrations.prometheus import RouterCollector
 from radixlib.integrations.serve._answer import Upstream
 from radixlib.integrations.serve._call import PROMPT_PATHS, is_forwarded, read_call
@@ -20,6 +20,10 @@ from radixlib.integrations.serve._errors import HttpError
 from radixlib.integrations.serve._forwarder import Forwarder
 from radixlib.integrations.serve._roster import Roster
 
+if TYPE_CHECKING:
+    from radixlib.integrations.redis_sync import RedisSync
+
+WARM_UP_SECONDS = 5
 CLIENT_GONE = 499  # as nginx counts it
 BACKLOG = 2048
 
@@ -43,6 +47,7 @@ class Server:
         self._forwarder = Forwarder(router, self.roster, self._upstream, options)
         self._key = None if options.api_key is None else options.api_key.encode()
         self.in_flight = 0
+        self._sync: RedisSync | None = None
         self._drained: asyncio.Event | None = None  # made when draining starts
         # Without `handler_cancellation`, a client that has gone would keep its worker busy until the next write.
         server = web.Server(self._handle, handler_cancellation=True, access_log=None, logger=http_logger)
@@ -63,6 +68,8 @@ class Server:
             await self._runner.setup()
             self.roster.configure(self.router.workers)
             await self.roster.wait_for_first_look()
+            if self._options.sync is not None:
+                await self._join_replicas()
             self._site = web.TCPSite(self._runner, self._options.host, self._options.port, backlog=BACKLOG)
             await self._site.start()
         except BaseException:
@@ -72,6 +79,8 @@ class Server:
 
     async def __aexit__(self, *exception: object) -> None:
         await self._runner.cleanup()
+        if self._sync is not None:
+            await asyncio.to_thread(self._sync.close)
         await self.roster.close()
         await self._upstream.session.close()
 
@@ -90,6 +99,18 @@ class Server:
         await self._site.stop()
         if self.in_flight:
             await self._drained.wait()
+
+    async def _join_replicas(self) -> None:
+        """Once the workers' ranks are known, since what the others have stored of an unknown worker is dropped."""
+        from radixlib.integrations.redis_sync import RedisSync  # it needs another extra
+
+        try:
+            self._sync = sync = RedisSync(self.router, self._options.sync, key=self._options.sync_key)
+        except ValueError:  # its text may quote a password
+            raise ConfigError("--sync must be a URL such as redis://host:6379/0") from None
+        gauge = Gauge("radixlib_serve_sync_connected", "1 while Redis answers.", registry=self._registry)
+        gauge.set_function(lambda: sync.stats()["connected"])
+        await asyncio.to_thread(sync.wait_until_warm, WARM_UP_SECONDS)
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         if not is_forwarded(request.method, request.path):
