@@ -1,7 +1,10 @@
 """`radixlib plan`."""
 
 import argparse
+import sys
 from dataclasses import asdict
+
+from tqdm import tqdm
 
 from radixlib.cli.arguments import one
 from radixlib.cli.common import progress_bar, warmup_of
@@ -13,7 +16,7 @@ from radixlib.cli.fleet import (
     fixed_arguments,
     load_traffic,
 )
-from radixlib.replay import plan, plot, units
+from radixlib.replay import SimulationResult, plan, plot, units
 from radixlib.replay._reports import fleet_report, report
 
 ABOUT = "find the smallest fleet that meets a latency target"
@@ -43,7 +46,7 @@ def run(options: argparse.Namespace) -> int:
     search = {**sizes, "share": options.share, "split": options.split, "warmup": warmup_of(options, trace)}
     check_runs(trace, runs, fixed | {"workers": 1, "decode_workers": 0})
     with progress_bar(None) as progress:  # how many simulations a search takes is not known beforehand
-        plans = [plan(trace, **run, **fixed, **search, progress=progress) for run in runs]
+        plans = [plan(trace, **run, **fixed, **search, progress=progress, on_result=_show_trial) for run in runs]
 
     if options.json:
         print(
@@ -60,3 +63,8 @@ def run(options: argparse.Namespace) -> int:
     if options.plot:
         plot(plans, options.plot, title=report.title_of(trace))
     return _NO_FLEET if all(found.reason for found in plans) else 0
+
+
+def _show_trial(result: SimulationResult) -> None:
+    if sys.stderr.isatty():
+        tqdm.write(fleet_report.trial_line(result), sys.stderr)

@@ -54,12 +54,14 @@ def plan(
     split: bool = False,
     workers: Iterable[int] | None = None,
     decode_workers: Iterable[int] | None = None,
+    on_result: Callable[[SimulationResult], object] | None = None,
     **options: Any,
 ) -> Plan:
     """The smallest fleet in which `share` of the requests meet `target`. `options` are those of `simulate`.
 
     With `split`, or a `config` that has split pools, both pools are sized, for the fewest workers in all. `workers`
     and `decode_workers` limit the sizes to choose from. The search assumes that more workers never do worse.
+    `on_result` is called with each fleet's result as soon as it has been simulated.
     """
     check_trace(trace)
     if not isinstance(target, Target):
@@ -72,7 +74,7 @@ def plan(
     else:
         decode_sizes = any_size if check_flag("split", split) or lists_split_pools(options.get("config")) else [0]
 
-    search = _Search(trace, target, share, options)
+    search = _Search(trace, target, share, options, on_result)
     # Joining the pools is not one more step towards fewer decode workers, so it is searched apart.
     kinds = [decode_sizes] if decode_sizes[0] else [kind for kind in ([0], decode_sizes[1:]) if kind]
     reasons = [search.run(sizes, kind) for kind in kinds]
@@ -106,10 +108,18 @@ def _share_of(result: SimulationResult) -> float:
 
 
 class _Search:
-    def __init__(self, trace: Trace, target: Target, share: float, options: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        trace: Trace,
+        target: Target,
+        share: float,
+        options: dict[str, Any],
+        on_result: Callable[[SimulationResult], object] | None,
+    ) -> None:
         self._trace = trace
         self._target = target
         self._share = share
+        self._on_result = on_result
         self._options: dict[str, Any] = options | {"hardware": as_hardware(options.get("hardware"))}
         self.results: dict[tuple[int, int], SimulationResult] = {}
 
@@ -176,6 +186,8 @@ class _Search:
             self.results[workers, decode_workers] = simulate(
                 self._trace, workers=workers, decode_workers=decode_workers, target=self._target, **self._options
             )
+            if self._on_result:
+                self._on_result(self.results[workers, decode_workers])
         return self.results[workers, decode_workers]
 
     def _shortfall(self, result: SimulationResult, best_case: BestCase, is_idle: bool) -> str:

@@ -13,10 +13,10 @@ from radixlib.replay._common.checks import check_real
 from radixlib.replay._common.runs import (
     Progress,
     check_capacity,
+    end_turn,
     in_batches,
     is_optimal,
     label_of,
-    outcome_of,
     warmup_requests,
 )
 from radixlib.replay.trace import Trace, check_trace
@@ -162,12 +162,11 @@ class _Replay:
         # The one slot more is for the running request's partial block, which is never cached.
         manager = CacheManager(capacity=blocks + 1, page_size=1, eviction=self._eviction)
         ids, offsets = self._trace._ids, self._trace._offsets.tolist()
-        answers = [None] * len(self._trace) if self._trace._guessed_answers else self._trace.output_lengths.tolist()
         hits = []
         for index in in_batches(len(self._trace), self._progress):
             key = ids[offsets[index] : min(offsets[index + 1], offsets[index] + blocks + 1)]
             with manager.acquire(key) as lease:
                 hits.append(lease.cached_len)
                 lease.commit(len(key) - 1)
-                lease.release(outcome_of(self._trace, index), answer_len=answers[index])
+                end_turn(lease, self._trace, index)
         return hits

@@ -88,3 +88,9 @@ def test_a_target_that_needs_cache_hits_is_met_only_by_a_policy_that_gets_them()
 def test_wrong_arguments_are_named(arguments, error):
     with pytest.raises(error, match=f"^{next(iter(arguments))} must"):
         plan(steady(), **{"target": Target(ttft=5), "hardware": Hardware()} | arguments)
+
+
+def test_each_fleet_is_reported_once_as_it_is_tried():
+    seen = []
+    found = plan(steady(), Target(ttft=1.01), hardware=NO_DECODE, on_result=seen.append)
+    assert sorted(seen, key=lambda result: result.workers) == list(found.tried)

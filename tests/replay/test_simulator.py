@@ -348,3 +348,13 @@ def test_adaptive_is_told_how_each_turn_ended(monkeypatch):
     curve(trace, [1000], eviction="adaptive")
     expected = [call("tool_call", answer_len=7), call("end_of_turn", answer_len=3), call(None, answer_len=1)]
     assert [release.call_args for release in ends] == 2 * expected
+
+    simulate(read([{"prompt": "The length of this answer is a guess.", "max_tokens": 9}]), eviction="adaptive")
+    assert ends[-1].call_args == call(None, answer_len=None)
+
+
+def test_a_resized_pool_keeps_the_capacity_of_each_kind_of_hardware(tmp_path):
+    (tmp_path / "small.toml").write_text("capacity = 50")
+    kinds = [{}, {"simulated_hardware": str(tmp_path / "small.toml")}]
+    config = {"workers": [{"url": f"http://{n}", "metadata": kind} for n, kind in enumerate(kinds)]}
+    assert serve(prompts(*((5 * n, 50 * n, 100, 1) for n in range(4))), config=config, workers=4).rejected == 2

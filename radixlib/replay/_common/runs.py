@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
+from radixlib import Lease
 from radixlib.replay._common.checks import check_count, check_real
 from radixlib.replay.trace import OUTCOMES, Trace
 
@@ -38,9 +39,10 @@ def warmup_requests(trace: Trace, warmup: object) -> int:
     return count
 
 
-def outcome_of(trace: Trace, index: int) -> Any:
-    """How a request's turn ended, as `Lease.release` takes it."""
-    return OUTCOMES[trace._outcomes.item(index)]
+def end_turn(lease: Lease, trace: Trace, index: int) -> None:
+    """Releases a request's lease, with what the trace knows of how its turn ended."""
+    outcome: Any = OUTCOMES[trace._outcomes.item(index)]
+    lease.release(outcome, answer_len=None if trace._guessed_answers else trace.output_lengths.item(index))
 
 
 def in_batches(count: int, progress: Progress | None) -> Iterator[int]:

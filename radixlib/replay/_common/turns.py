@@ -1,5 +1,6 @@
 """Which request of a trace follows which, and after how long a pause."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -43,28 +44,32 @@ def _find_turns(trace: Trace) -> Turns:
     name, its prompt must end with that block and be shorter, and it must be the block's author or follow the author:
     two short questions under one system prompt are no conversation.
     """
-    ids, offsets, sessions = trace._ids, trace._offsets.tolist(), trace._sessions.tolist()
+    ids, offsets, sessions = trace._ids.data, trace._offsets.tolist(), trace._sessions.tolist()
     inputs, outputs = trace.input_lengths.tolist(), trace.output_lengths.tolist()
-    last_user = np.full(int(ids.max()) + 1, NONE, np.int32)
+    last_user = np.full(int(trace._ids.max()) + 1, NONE, np.int32)
+    users = last_user.data  # a memoryview reads one item several times as fast
     ends_with: dict[int, int] = {}
     latest: dict[int, int] = {}
     parents, sequels, conversations = [NONE] * len(trace), [NONE] * len(trace), list(range(len(trace)))
 
+    def is_new(block: int) -> bool:
+        return users[block] == NONE
+
     for index, session in enumerate(sessions):
         blocks = ids[offsets[index] : offsets[index + 1] - 1]
-        users = last_user[blocks]
-        last_user[blocks] = index
-        known = int(np.count_nonzero(users != NONE))
+        known = bisect_left(blocks, True, key=is_new)
+        deepest = blocks[known - 1] if known else NONE
         parent = NONE
         if session:
-            user = users.item(known - 1) if known else NONE
+            user = users[deepest] if known else NONE
             parent = user if user != NONE and sessions[user] == session else latest.get(session, NONE)
             latest[session] = index
         else:
-            user = ends_with.get(blocks.item(known - 1), NONE) if known else NONE
+            user = ends_with.get(deepest, NONE)
             parent = user if user != NONE and inputs[user] < inputs[index] else NONE
             if parent != NONE or known < len(blocks):
-                ends_with[blocks.item(-1)] = index
+                ends_with[blocks[-1]] = index
+        last_user[np.array(blocks, np.intp)] = index
         if parent != NONE:
             parents[index], conversations[index] = parent, conversations[parent]
             whole = inputs[parent] // trace.block_size

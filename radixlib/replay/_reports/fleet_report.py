@@ -94,6 +94,12 @@ def simulation_text(trace: Trace, results: Sequence[SimulationResult], condition
     )
 
 
+def trial_line(result: SimulationResult) -> str:
+    """Progress of a plan."""
+    share = format_share(result.within_target or 0)
+    return f"{printable(result.policy)}, {_count_workers(result)}: {share} within the target"
+
+
 def plan_text(trace: Trace, plans: Sequence[Plan], conditions: Conditions) -> str:
     results = [plan.best for plan in plans]
     settings = [setting for setting in varying_settings(results) if setting is not _WORKERS]

@@ -1,6 +1,7 @@
 """The workers of a simulation and their router, from arguments and a configuration."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -116,9 +117,13 @@ def _member(worker: Worker, hardware: Hardware) -> Member:
 
 
 def _pool(prefix: str, count: int, *, like: Sequence[Member]) -> list[Member]:
-    """`count` workers that take the speeds of the pool `like` in turn, and have its mean capacity."""
-    like = _with_capacity(like, sum(member.hardware.capacity for member in like) // len(like))
-    return [Member(f"simulated-{prefix}-{number}", like[number % len(like)].hardware) for number in range(count)]
+    """`count` workers that take the hardware of the pool `like` in turn, each kind with its mean capacity."""
+    capacities = defaultdict(list)
+    for member in like:
+        capacities[member.hardware.name].append(member.hardware.capacity)
+    means = {name: sum(sizes) // len(sizes) for name, sizes in capacities.items()}
+    kinds = [replace(member.hardware, capacity=means[member.hardware.name]) for member in like[:count]]
+    return [Member(f"simulated-{prefix}-{number}", kinds[number % len(kinds)]) for number in range(count)]
 
 
 def _with_capacity(pool: Sequence[Member], capacity: int) -> list[Member]:

@@ -43,11 +43,9 @@ def spell_prompt(trace: Trace, index: int) -> NDArray[np.int32]:
     Each block's id is repeated for its whole length, which is a plain memory fill. The partial block gets an id that
     no other request has, so the router sees just the matches that a worker could give.
     """
-    key = trace._key(index)
-    blocks = np.empty((len(key), trace.block_size), np.int32)
-    blocks[:] = key[:, None]
-    blocks[-1] = private_id(index)
-    return blocks.ravel()[: trace.input_lengths.item(index)]
+    tokens = trace._key(index).repeat(trace.block_size)
+    tokens[-trace.block_size :] = private_id(index)
+    return tokens[: trace.input_lengths.item(index)]
 
 
 def spell_event(event: KVEvent, block_size: int) -> KVEvent:

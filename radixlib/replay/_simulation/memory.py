@@ -1,7 +1,7 @@
 """A simulated worker's KV memory: a real `CacheManager`, with one symbol for each of the trace's blocks."""
 
 from radixlib import CacheManager, CapacityError, EvictionSpec, HostTier, Lease
-from radixlib.replay._common.runs import check_capacity, outcome_of
+from radixlib.replay._common.runs import check_capacity, end_turn
 from radixlib.replay._common.turns import NONE, turns_of
 from radixlib.replay._simulation.job import Job, KVEvent, private_id, spell_event
 from radixlib.replay.trace import Trace
@@ -67,7 +67,7 @@ class Memory:
         """After a prefill for another worker, how the turn will end is not known here."""
         lease = self._leases.pop(job)
         if job.prefiller is job.decoder:
-            lease.release(outcome_of(self._trace, job.index), answer_len=job.output_length)
+            end_turn(lease, self._trace, job.index)
         else:
             lease.release()
 
