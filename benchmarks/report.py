@@ -37,5 +37,8 @@ class LiveTable:
         self._rows.append(cells)
         print(_line(cells), flush=True)
 
+    def __str__(self) -> str:
+        return table(self._header, self._rows)
+
     def save(self, name: str, conditions: str) -> None:
-        save(f"{name}.md", f"{table(self._header, self._rows)}\n\n{conditions}")
+        save(f"{name}.md", f"{self}\n\n{conditions}")

@@ -1,7 +1,7 @@
 """The traffic of the benchmarks that simulate a fleet."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -42,6 +42,7 @@ def agent_files() -> Trace:
     return trace._take(np.sort(np.concatenate(starts)))
 
 
+@lru_cache(maxsize=3)
 def agents(pace: float, runs: int = AGENT_RUNS, seed: int = 0) -> Trace:
     """For a closed loop. A faster pace starts more runs in a second, and leaves their pauses as they are."""
     return draw_sessions(agent_files(), runs, pace * AGENT_RATE, seed=seed)

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from functools import cache
 from pathlib import Path
 
 from radixlib import RoutingPolicy
@@ -23,6 +24,7 @@ class LMetric(RoutingPolicy):
         return min([*workers[self._turn :], *workers[: self._turn]], key=score)
 
 
+@cache
 def router_of(checkout: Path) -> type:
     """The `Router` class of another built checkout, loaded beside this one's."""
 
