@@ -4,6 +4,7 @@ from libc.stdint cimport int64_t, uint32_t
 from radixlib._core.spans cimport Span
 from radixlib._core.tree cimport NodeId, Position
 from radixlib.cache._cache.layered cimport Amounts, LayeredCache
+from radixlib.cache._leases.duplicates cimport Copies
 from radixlib.cache._store.turns cimport Ending
 
 
@@ -30,9 +31,8 @@ cdef class Allocation:
     cdef Span slots               # of every page
     cdef Span window              # of the last pages
     cdef Span scratch
-    cdef bint stable              # it keeps its slots for pages that the tree had already:
-    cdef Span copies              # those slots
-    cdef Span window_copies       # pairs of a position and a window slot, in order
+    cdef bint stable              # `stable_slots`: it keeps `copies` of the pages that the tree had already
+    cdef Copies copies
     cdef Py_ssize_t prompt_len
     cdef Ending ending            # set when the lease is released
     cdef int64_t state            # its own working state, or NO_STATE
@@ -44,6 +44,7 @@ cdef class Allocation:
     cdef int make_room(self, Py_ssize_t new_pages, Py_ssize_t new_tokens) except -1
     cdef void grow(self, Py_ssize_t room, const uint32_t* tokens, Py_ssize_t count) noexcept
     # Admits, evicts and grows, leaving `headroom` tokens available. Returns the new slots.
+    # If it is short of room it hands its copies to the tree, so that its own duplicates never get it refused.
     cdef object enlarge(self, Py_ssize_t room, const uint32_t* tokens, Py_ssize_t count, Py_ssize_t headroom)
     cdef object commit(self, Py_ssize_t count, bint checkpoint)
     # Forgets all from token `count` on, which is not inside the shared pages.

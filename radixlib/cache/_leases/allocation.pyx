@@ -8,9 +8,16 @@ from radixlib._core.ids cimport copy_slots, new_slots, slots_data
 from radixlib._core.kernels cimport mismatch
 from radixlib._core.spans cimport span_append, span_drop_front, span_free, span_reserve
 from radixlib._core.tree cimport ROOT
-from radixlib.cache._cache.insert cimport Differences, Insertion, apply, compare, locate
+from radixlib.cache._cache.insert cimport Insertion, apply, compare, locate
 from radixlib.cache._layers.recurrent cimport NO_STATE
-from radixlib.cache._leases.room cimport admit, check_room, free_up
+from radixlib.cache._leases.duplicates cimport (
+    free_copies,
+    hand_over,
+    keep_duplicates,
+    prepare_handover,
+    swap_duplicates,
+)
+from radixlib.cache._leases.room cimport admit, check_room, fits, free_up, less
 from radixlib.cache._store.slot_pool cimport SlotPool, array_of
 from radixlib.cache._store.store cimport CacheNode, Store
 
@@ -55,11 +62,16 @@ cdef class Allocation:
     cdef object enlarge(self, Py_ssize_t room, const uint32_t* tokens, Py_ssize_t count, Py_ssize_t headroom):
         check_room(room)
         cdef Py_ssize_t i, pages = self.slots.length
-        cdef Amounts wanted = self.demand(pages, room)
+        cdef Amounts wanted = self.demand(pages, room), doubled = Amounts(0, 0, 0), aside = doubled
         if wanted.pages or headroom:
-            admit(self.cache, wanted, Amounts(self.cache.pages_for(headroom), 0, 0))
+            aside.pages = self.cache.pages_for(headroom)
+            if can_hand_over(self) and not fits(self.cache, wanted, aside):
+                doubled = prepare_handover(self.cache, self.node, &self.copies)
+            admit(self.cache, wanted, less(aside, doubled))
         added = new_slots(wanted.pages)
         self.make_room(wanted.pages, count)
+        if doubled.pages or doubled.window_pages:
+            hand_over(self.cache, self.node, &self.copies, doubled)
         if wanted.pages:
             free_up(self.cache, wanted)
         self.grow(room, tokens, count)
@@ -129,11 +141,11 @@ cdef class Allocation:
 
     cdef void drop_copies(self) noexcept:
         cdef Store store = self.cache.store
-        if self.copies.length:
-            give_from_end(&self.copies, store.pool, self.copies.length)
+        if self.copies.pages.length:
+            free_copies(&self.copies.pages, store.pool, self.shared)
             store.gather(store.end_of(self.node), 0, self.slots.data)
-        if self.window_copies.length:
-            free_window_copies(self, self.shared)
+        if self.copies.window_pages.length:
+            free_copies(&self.copies.window_pages, store.window_pool, self.shared)
             self.cache.window.gather(store.end_of(self.node), first_in_window(self), self.window.data)
 
     cdef void vacate(self) noexcept:
@@ -154,9 +166,9 @@ cdef class Allocation:
     cdef tuple own_slots(self):
         cdef Amounts own = self.beyond(self.shared * self.cache.page_size)
         states = numpy.array([self.state] if self.state != NO_STATE else [], numpy.int32)
-        slots = numpy.concatenate([copy_of_end(&self.slots, own.pages), array_of(&self.copies)])
-        window = numpy.concatenate([copy_of_end(&self.window, own.window_pages), array_of(&self.window_copies)[1::2]])
-        return slots, window, states
+        slots = [copy_of_end(&self.slots, own.pages), array_of(&self.copies.pages)[1::2]]
+        window = [copy_of_end(&self.window, own.window_pages), array_of(&self.copies.window_pages)[1::2]]
+        return numpy.concatenate(slots), numpy.concatenate(window), states
 
 
 @cython.final
@@ -187,8 +199,8 @@ cdef void free_spans(Allocation allocation) noexcept:
     span_free(&allocation.slots)
     span_free(&allocation.window)
     span_free(&allocation.scratch)
-    span_free(&allocation.copies)
-    span_free(&allocation.window_copies)
+    span_free(&allocation.copies.pages)
+    span_free(&allocation.copies.window_pages)
 
 
 cdef inline void take_into(Span* row, SlotPool pool, Py_ssize_t count) noexcept:
@@ -205,6 +217,12 @@ cdef inline void give_from_end(Span* row, SlotPool pool, Py_ssize_t count) noexc
 
 cdef object copy_of_end(const Span* row, Py_ssize_t count):
     return copy_slots(row.data + (row.length - count), count) if count else new_slots(0)
+
+
+cdef inline bint can_hand_over(Allocation allocation) noexcept:
+    """Not after an invalidation, which may have been of a copy."""
+    cdef bint has_copies = allocation.copies.pages.length or allocation.copies.window_pages.length
+    return has_copies and allocation.share_limit == NO_LIMIT
 
 
 cdef bint can_donate_state(Allocation allocation) noexcept:
@@ -227,15 +245,6 @@ cdef inline Py_ssize_t first_in_window(Allocation allocation) noexcept:
     return <Py_ssize_t>allocation.slots.length - <Py_ssize_t>allocation.window.length
 
 
-cdef void free_window_copies(Allocation allocation, Py_ssize_t before) noexcept:
-    cdef Span* pairs = &allocation.window_copies
-    cdef Py_ssize_t i = 0
-    while i < pairs.length and pairs.data[i] < before:
-        allocation.cache.store.window_pool.give(&pairs.data[i + 1], 1)
-        i += 2
-    span_drop_front(pairs, i)
-
-
 cdef void slide_window(Allocation allocation) noexcept:
     """Forget the window pages that no later token reads. Shared ones are the tree's, and unlocked by now."""
     cdef LayeredCache cache = allocation.cache
@@ -244,7 +253,7 @@ cdef void slide_window(Allocation allocation) noexcept:
     if first_kept > first_own:
         cache.store.window_pool.give(allocation.window.data + (first_own - first), first_kept - first_own)
     if first_kept > first:
-        free_window_copies(allocation, first_kept)
+        free_copies(&allocation.copies.window_pages, cache.store.window_pool, first_kept)
         span_drop_front(&allocation.window, first_kept - first)
 
 
@@ -275,12 +284,13 @@ cdef object share(Allocation allocation, Py_ssize_t depth, bint checkpoint):
     compare(cache, &insertion, kept, kept_window)
     changed = new_slots(0 if allocation.stable else insertion.duplicates.count)
     if allocation.stable:
-        span_reserve(&allocation.copies, insertion.duplicates.count)
-        span_reserve(&allocation.window_copies, 2 * insertion.window_duplicates.count)
+        span_reserve(&allocation.copies.pages, 2 * insertion.duplicates.count)
+        span_reserve(&allocation.copies.window_pages, 2 * insertion.window_duplicates.count)
     cdef NodeId node = apply(cache, allocation.namespace, &insertion)
 
     if allocation.stable:
-        keep_duplicates(allocation, &insertion, kept, kept_window)
+        keep_duplicates(slots, kept, insertion.duplicates, &allocation.copies.pages, base)
+        keep_duplicates(window, kept_window, insertion.window_duplicates, &allocation.copies.window_pages, base)
     else:
         swap_duplicates(slots, kept, insertion.duplicates, store.pool, slots_data(changed), base)
         swap_duplicates(window, kept_window, insertion.window_duplicates, store.window_pool, NULL, 0)
@@ -296,31 +306,6 @@ cdef object share(Allocation allocation, Py_ssize_t depth, bint checkpoint):
         allocation.grow(allocation.room, NULL, 0)
     join_nodes(allocation, base)
     return changed
-
-
-cdef void keep_duplicates(Allocation allocation, const Insertion* insertion, const uint32_t* kept,
-                          const uint32_t* kept_window) noexcept:
-    cdef uint32_t pair[2]
-    cdef Py_ssize_t i
-    for i in range(insertion.duplicates.first, insertion.duplicates.end):
-        if insertion.slots[i] != kept[i]:
-            span_append(&allocation.copies, &insertion.slots[i], 1)
-    for i in range(insertion.window_duplicates.first, insertion.window_duplicates.end):
-        if insertion.window_slots[i] != kept_window[i]:
-            pair[0], pair[1] = insertion.base + i, insertion.window_slots[i]
-            span_append(&allocation.window_copies, pair, 2)
-
-
-cdef void swap_duplicates(uint32_t* row, const uint32_t* kept, Differences differences, SlotPool pool,
-                          uint32_t* positions, Py_ssize_t base) noexcept:
-    cdef Py_ssize_t i
-    for i in range(differences.first, differences.end):
-        if row[i] != kept[i]:
-            pool.give(&row[i], 1)
-            row[i] = kept[i]
-            if positions != NULL:
-                positions[0] = base + i
-                positions += 1
 
 
 cdef void join_nodes(Allocation allocation, Py_ssize_t old_depth) noexcept:

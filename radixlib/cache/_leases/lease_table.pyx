@@ -13,7 +13,7 @@ from radixlib.cache._cache.match cimport Found, cut_ends, find, note_missed_wind
 from radixlib.cache._layers.recurrent cimport NO_STATE
 from radixlib.cache._layers.transfers cimport detached_slots, device_depth, start_load
 from radixlib.cache._leases.allocation cimport NO_LIMIT
-from radixlib.cache._leases.room cimport admit, available, check_room, free_up, taken_by_holding
+from radixlib.cache._leases.room cimport admit, available, check_room, free_up, less, taken_by_holding
 from radixlib.cache._store.store cimport Store
 from radixlib.cache._store.turns cimport end_turn
 
@@ -155,10 +155,6 @@ cdef inline Py_ssize_t first_room(LayeredCache cache, Py_ssize_t cached, Terms t
     if terms.lookahead:
         check_room(room)
     return room
-
-
-cdef inline Amounts less(Amounts a, Amounts b) noexcept:
-    return Amounts(a.pages - b.pages, a.window_pages - b.window_pages, a.states - b.states)
 
 
 cdef Allocation begin(LeaseTable table, Found* found, object namespace, Terms terms, Session session):

@@ -38,6 +38,11 @@ cdef int check_room(Py_ssize_t room) except -1:
     return 0
 
 
+cdef bint fits(LayeredCache cache, Amounts wanted, Amounts aside) noexcept:
+    cdef Amounts left = less(less(available(cache), aside), wanted)
+    return min(left.pages, left.window_pages, left.states) >= 0
+
+
 cdef int admit(LayeredCache cache, Amounts wanted, Amounts aside) except -1:
     cdef Amounts there = available(cache)
     if wanted.pages > there.pages - aside.pages:
