@@ -1,4 +1,4 @@
-"""Key intake: every kind of id sequence, narrowed to 32 bits and range-checked in one pass."""
+"""Reading ids: every kind of sequence, narrowed to 32 bits and range-checked in one pass."""
 
 import array as stdlib_array
 
@@ -13,6 +13,7 @@ from cpython.unicode cimport PyUnicode_DATA, PyUnicode_KIND
 from libc.string cimport memcpy, strchr
 
 from radixlib._core.arguments cimport brief, check_int
+from radixlib._core.dlpack cimport DL_CPU, DL_INT, DL_UINT, DLTensor, describe_tensor
 from radixlib._core.kernels cimport copy_words, narrow_words, or_wide, or_words, widen_words
 from radixlib._core.memory cimport allocate, count_allocation, deallocate
 
@@ -169,6 +170,9 @@ cdef int take(Ids ids, object source, bint borrow) except -1:
                       ids.buffer.format[0] >= c"a")
             return take_row(ids, row, borrow)
         let_go(ids)
+    elif row_of_tensor(source, &row):
+        ids.borrowed = source
+        return take_row(ids, row, borrow)
     if not isinstance(source, (stdlib_array.array, memoryview)) and not hasattr(source, "__array__"):
         raise TypeError(f"{ids.name} must be a list, tuple, range or array of ints, not {type(source).__name__}")
     try:
@@ -176,6 +180,19 @@ cdef int take(Ids ids, object source, bint borrow) except -1:
     except (TypeError, RuntimeError) as error:  # a tensor on a GPU, or one that needs gradients
         raise TypeError(f"{ids.name} cannot be read as an array on the CPU: {error}") from error
     return take_array(ids, array, borrow)
+
+
+cdef bint row_of_tensor(object source, Row* row) except -1:
+    """False for any tensor that is no such row. NumPy then converts it, or says what is wrong with it."""
+    cdef DLTensor tensor
+    if not describe_tensor(source, &tensor) or tensor.device_type != DL_CPU or tensor.data == NULL:
+        return False
+    if tensor.type_code not in (DL_INT, DL_UINT) or tensor.bits not in (32, 64) or tensor.lanes != 1:
+        return False
+    if tensor.ndim != 1 or (tensor.strides != NULL and tensor.strides[0] != 1):
+        return False
+    row[0] = Row(tensor.data + tensor.byte_offset, tensor.shape[0], tensor.bits // 8, tensor.type_code == DL_INT)
+    return <size_t>row.items % row.item_bytes == 0
 
 
 cdef int take_array(Ids ids, object source, bint borrow) except -1:
