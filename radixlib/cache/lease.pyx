@@ -167,7 +167,13 @@ cdef class Lease:
         raise TypeError("a Lease cannot be copied or pickled: each slot must have one owner")
 
     def __repr__(self):
-        return f"<Lease, {'open' if is_open(self) else 'released'}, cached_len={self.cached_len}>"
+        cdef Allocation allocation = self.allocation
+        if allocation is None or not is_open(self):
+            return f"<Lease, released: {self.cached_len:,} tokens were cached>"
+        return (
+            f"<Lease of {allocation.length:,} tokens: {self.cached_len:,} were cached, "
+            f"{allocation.committed:,} committed, room for {allocation.room:,}>"
+        )
 
 
 cdef struct Figures:

@@ -70,7 +70,8 @@ recurrent=False, state_capacity=None, host=None, sharing=True, events=False, sta
         prompt. `headroom` tokens must stay available afterwards. `session`, any hashable, keeps the pages between the
         turns of a conversation.
 
-        Raises `CapacityError` if there is no room, having evicted and credited nothing.
+        Raises `CapacityError` if there is no room. Nothing is then evicted or counted, except that with a `write_back`
+        host the call may have started the copies that will make the room.
         """
         cdef Terms terms
         terms.priority = check_int(priority, "priority", INT64_MIN + 1, INT64_MAX)

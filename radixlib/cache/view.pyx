@@ -101,7 +101,7 @@ cdef class CacheView:
         )
 
     def check(self):
-        """Recompute every counter and invariant from the nodes, and raise `RadixError` on a mismatch."""
+        """Recompute every counter and invariant. Raises `RadixError` on a mismatch, or if a slot is held twice."""
         cdef LayeredCache cache = enter(self)
         try:
             cache.check()
@@ -115,10 +115,14 @@ cdef class CacheView:
         if self.cache is None or self.cache.store.mutex.held_by_me():
             return object.__repr__(self)
         cdef Sizes now = sizes(self)
-        return (
-            f"<{type(self).__name__} of {now.total:,} tokens in pages of {self.page_size}: "
-            f"{now.total - now.evictable:,} locked, {now.nodes:,} nodes>"
-        )
+        parts = [f"{now.total - now.evictable:,} locked", f"{now.nodes:,} nodes"]
+        if self.cache.window is not None:
+            parts.append(f"{now.window:,} with window KV")
+        if self.cache.states is not None:
+            parts.append(f"{now.states:,} states")
+        if self.cache.host is not None:
+            parts.append(f"{now.host:,} on the host")
+        return f"<{type(self).__name__} of {now.total:,} tokens in pages of {self.page_size}: {', '.join(parts)}>"
 
 
 cdef inline LayeredCache ready(CacheView view):

@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
-from radixlib import CacheManager, DecLockRefParams, LockError, RadixCache, StaleNodeError
-from tests.cache.kinds import books
+from radixlib import CacheManager, DecLockRefParams, HostTier, LockError, RadixCache, RadixError, StaleNodeError
+from tests.cache.kinds import books, settle
 
 
 def sizes(cache):
@@ -187,3 +187,48 @@ def test_stats():
     assert (stats.requests, stats.input_tokens, stats.hit_tokens, stats.hit_rate) == (2, 10, 4, 0.4)
     assert (stats.evicted_tokens, stats.total_size, stats.protected_size, stats.evictable_size) == (6, 994, 4, 990)
     assert stats.node_count == 2
+
+
+@pytest.mark.parametrize(
+    ("again", "named"),
+    [
+        ({"slots": [3, 1]}, "slot 1"),
+        ({"slots": [3, 3]}, "slot 3"),
+        ({"window_slots": [11]}, "window slot 11"),
+        ({"state": 20}, "state 20"),
+    ],
+)
+def test_check_finds_a_slot_that_was_given_twice(again, named):
+    cache = RadixCache(window=2, recurrent=True)
+    cache.insert([1, 2], [0, 1], window_slots=[10, 11], state=20)
+    cache.check()
+    cache.insert([3, 4], **{"slots": [2, 3]} | again)
+    with pytest.raises(RadixError, match=f"^{named} has two owners"):
+        cache.check()
+
+
+def test_check_finds_a_cached_slot_that_was_given_for_a_load():
+    cache = RadixCache(host=HostTier(8))
+    cache.insert([1], [0])
+    settle(cache)
+    cache.evict(1)
+    cache.insert([2], [0])
+    cache.load_back(cache.match_prefix([1]).host_node, [0])
+    with pytest.raises(RadixError, match="slot 0 has two owners"):
+        cache.check()
+
+
+def test_a_repr_says_what_is_held():
+    cache = RadixCache(2, window=2, recurrent=True, host=HostTier(8))
+    cache.inc_lock_ref(cache.insert(range(4), [0, 1], window_slots=[0], state=0).node)
+    assert (
+        repr(cache)
+        == "<RadixCache of 4 tokens in pages of 2: 4 locked, 2 nodes, 2 with window KV, 1 states, 0 on the host>"
+    )
+    manager = CacheManager(4096, 16)
+    with manager.acquire(range(40), lookahead=2) as lease:
+        lease.commit(32)
+        assert repr(manager) == "<CacheManager of 4,096 tokens in pages of 16: 4,048 free, 32 cached, 4,048 available>"
+        assert repr(lease) == "<Lease of 40 tokens: 0 were cached, 32 committed, room for 42>"
+    assert repr(lease) == "<Lease, released: 0 tokens were cached>"
+    assert repr(manager.cache) == "<CacheView of 32 tokens in pages of 16: 0 locked, 1 nodes>"

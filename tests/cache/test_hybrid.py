@@ -1,5 +1,8 @@
 """Sliding windows, recurrent state and the host tier, case by case."""
 
+import tracemalloc
+
+import numpy as np
 import pytest
 
 from radixlib import CacheManager, CapacityError, EvictionPolicy, HostTier, RadixCache, StaleNodeError
@@ -111,6 +114,41 @@ def test_window_eviction_visits_a_prompts_children_only_when_it_matters_to_them(
     cache.evict(1)
     assert len(asked) <= 4 and cache.peek([*range(20), 199]) == 21
     cache.check()
+
+
+def test_the_questions_under_a_system_prompt_follow_its_window_kv():
+    """Half of them have none of their own, so its return is nothing to those, and they are evicted first."""
+    cache = RadixCache(window=8)
+    prompt = cache.insert(range(4), range(4)).node
+    questions = range(100, 140)
+    for question in questions:
+        cache.insert([question], [question], after=prompt, window_slots=[question] * (question % 2))
+
+    def usable():
+        cache.check()
+        return [question for question in questions if cache.peek([*range(4), question]) == 5]
+
+    assert usable() == []
+    cache.insert(range(4), range(4), window_slots=range(4))
+    assert usable() == list(questions[1::2])
+    assert sorted(cache.evict(20).slots) == list(questions[::2])
+
+
+def test_ending_a_transfer_after_a_reset_does_not_gather_the_slots_of_the_others():
+    manager = CacheManager(50 * 2000, host=HostTier(50 * 2000))
+    for token in range(50):
+        with manager.acquire(np.full(2000, token)) as lease:
+            lease.commit(2000)
+    transfers = manager.take_transfers()
+    manager.reset()
+    tracemalloc.start()
+    try:
+        transfers.pop().complete()
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 5 * 2000 * 4 and manager.free_size == 2000
+    manager.check()
 
 
 def test_an_unlock_releases_no_state_that_its_lock_did_not_take():

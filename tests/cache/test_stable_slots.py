@@ -47,6 +47,18 @@ def test_a_request_that_fits_is_not_refused_for_its_own_duplicates(kind, length)
         assert lease.slots.tolist()[:length] == table[:length]
 
 
+def test_nor_when_it_recomputes_in_chunks():
+    manager = CacheManager(160, 4, stable_slots=True)
+    for _ in range(2):
+        with manager.acquire(range(150), max_cached=0, allocate=16) as lease:
+            table = lease.slots.tolist()
+            while lease.committed < 150:
+                lease.commit(lease.room)
+                table += lease.reserve(min(16, 150 - lease.room)).tolist()
+            assert lease.slots.tolist() == table
+            manager.check()
+
+
 def test_nor_for_its_duplicates_of_window_kv():
     manager = CacheManager(64, window=4, window_capacity=8, stable_slots=True)
     for _ in range(2):

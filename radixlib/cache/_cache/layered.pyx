@@ -5,7 +5,7 @@ import numpy
 cimport cython
 
 from radixlib._core.arguments cimport brief, check_flag, check_int
-from radixlib._core.ids cimport MAX_LENGTH, SLOT_BITS, TOKEN_BITS, new_slots, slots_data
+from radixlib._core.ids cimport MAX_LENGTH, SLOT_BITS, TOKEN_BITS, copy_slots, new_slots, slots_data
 from radixlib._core.tree cimport NO_NODE
 from radixlib.cache._layers.host_eviction cimport evict_to_host
 from radixlib.cache._layers.transfers cimport detach_transfers, detached_slots, prepare_reset
@@ -13,6 +13,7 @@ from radixlib.cache._store.slot_pool cimport SlotPool
 
 from radixlib.cache.eviction import order_for
 from radixlib.cache.host_tier import COPY_THRESHOLDS, HostTier
+from radixlib.errors import RadixError
 
 
 @cython.final
@@ -115,14 +116,32 @@ cdef class LayeredCache:
         return 0
 
     cdef int check(self) except -1:
-        self.store.check()
+        cdef Store store = self.store
+        cdef list in_transfer = [], kept_on_host
+        store.check()
         if self.host is not None:
-            self.host.pool.check(self.host.slot_arrays() + detached_slots(self.host)[1], "host slots")
+            in_transfer, kept_on_host = detached_slots(self.host)
+            self.host.pool.check(self.host.slot_arrays() + kept_on_host, "host slots")
+        if not store.managed:  # a manager's check knows every owner, and every slot that there is
+            check_distinct(store.slot_arrays() + in_transfer, store.pool, "slot")
+            if self.window is not None:
+                check_distinct(self.window.slot_arrays(), store.window_pool, "window slot")
+            if self.states is not None:
+                check_distinct(self.states.slot_arrays(), store.state_pool, "state")
         return 0
 
 
 cdef object joined(list arrays):
     return numpy.concatenate([new_slots(0), *arrays])
+
+
+cdef int check_distinct(list held, SlotPool freed, str name) except -1:
+    slots = joined([*held, copy_slots(freed.returned, freed.returned_count)])
+    slots.sort()
+    repeated = slots[1:][slots[1:] == slots[:len(slots) - 1]]
+    if len(repeated):
+        raise RadixError(f"{name} {repeated[0]} has two owners: it was given to the cache while the cache held it")
+    return 0
 
 
 cdef inline void give_all(SlotPool pool, object slots) noexcept:
