@@ -12,7 +12,7 @@ from benchmarks.measure import now, time_batches
 from benchmarks.peers.harness import Row, Sample, Within, main
 from benchmarks.routes import make_router, route_cycles
 from benchmarks.workloads import VOCABULARY
-from radixlib import CacheManager, RadixCache, longest_prefix_first
+from radixlib import CacheManager, HostTier, RadixCache, longest_prefix_first
 
 # A cost that is linear in the job may still grow this much as the data outgrows the processor's caches.
 # One that is quadratic grows tenfold or more.
@@ -101,6 +101,30 @@ def queue_order(waiting: int) -> Sample:
     return Sample([cost / waiting for cost in costs])
 
 
+def window_fanout(capacity: int) -> Sample:
+    """Lease short questions under twenty system prompts, which keep losing their window KV to each other."""
+    manager = CacheManager(capacity, 16, window=4_096, window_capacity=32_768)
+    rng, system_prompts, costs = np.random.default_rng(1), _tokens(20, 2_048), []
+    for question in rng.integers(VOCABULARY, size=(capacity // 48 + 3_000, 48), dtype=np.int32):
+        prompt = np.concatenate([system_prompts[rng.integers(20)], question])
+        start = now()
+        with manager.acquire(prompt) as lease:
+            lease.commit(len(prompt))
+        costs.append((now() - start) / 1e3)
+    return Sample(costs[-3_000:])
+
+
+def transfers_after_reset(count: int) -> Sample:
+    """End transfers of 8,000 tokens that were all in flight when their manager was reset."""
+    manager = CacheManager(8_000 * count, 16, host=HostTier(8_000 * count))
+    for prompt in _tokens(count, 8_000):
+        with manager.acquire(prompt) as lease:
+            lease.commit(len(prompt))
+    transfers = manager.take_transfers()
+    manager.reset()
+    return Sample(time_batches(lambda: transfers.pop().complete(), batches=10, calls=count // 10))
+
+
 def _row(
     job: Callable[[int], Sample], label: str, large: int, small: int, unit: str = "µs", goal: Within = FLAT
 ) -> Row:
@@ -118,6 +142,8 @@ ROWS = [
     _row(shared_system_prompt, "Route among {} workers that share a system prompt", 1_024, 128, goal=Within(8, 2)),
     _row(decode_step, "Extend and commit a lease of {} tokens by one", 100_000, 1_000, goal=Within(1.5, 1.1)),
     _row(queue_order, "`longest_prefix_first` on {} prompts, per prompt", 10_000, 1_000),
+    _row(window_fanout, "Lease under system prompts that lose their window, in {} tokens", 1_500_000, 150_000),
+    _row(transfers_after_reset, "End one of {} transfers after a reset", 1_000, 100),
 ]
 
 if __name__ == "__main__":

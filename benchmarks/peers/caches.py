@@ -10,12 +10,13 @@ from benchmarks.floor import memory_traffic
 from benchmarks.measure import resident_bytes
 from benchmarks.peers import vllm
 from benchmarks.peers.harness import SHORT_ROUNDS, AtMost, Faster, Row, Sample, Within, in_new_process
-from benchmarks.peers.sglang import DefaultCache, RustCore
+from benchmarks.peers.sglang import DefaultCache, OursOnTensors, RustCore, RustCoreOnLists
 from benchmarks.workloads import cache_workload
 
 # In points of hit rate: we evict exactly what is asked for, and SGLang whole leaves.
 HIT_RATE_TOLERANCE = 0.5
-PEER_NAMES = {RustCore: "SGLang's Rust core", DefaultCache: "SGLang's default cache"}
+PEER_NAMES = dict.fromkeys([RustCore, RustCoreOnLists], "SGLang's Rust core") | {DefaultCache: "SGLang's default cache"}
+FORM_NAMES = {"int32": "int32", "int64": "NumPy int64", "list": "lists", "tensor": '`array("q")` and tensors'}
 
 
 def bytes_per_token(make_cache: Callable[[int], Driver], page_size: int) -> Sample:
@@ -32,11 +33,14 @@ def bytes_per_token(make_cache: Callable[[int], Driver], page_size: int) -> Samp
 
 
 def cycle_row(name: str, page_size: int, form: str, peer: type, goal: Faster) -> Row:
+    """`form` is our input. SGLang gets an `array("q")` and an int64 tensor, unless the peer is `RustCoreOnLists`."""
+    same_input = form == "tensor" or peer is RustCoreOnLists
+    given = f"{FORM_NAMES[form]} on both sides" if same_input else f"{FORM_NAMES[form]} against its 64-bit arrays"
     return Row(
         name,
-        f"Cache cycle, page {page_size}, {form}",
+        f"Cache cycle, page {page_size}, {given}",
         PEER_NAMES[peer],
-        lambda: cache_cycles(Ours(page_size, form)),
+        lambda: cache_cycles(OursOnTensors(page_size) if form == "tensor" else Ours(page_size, form)),
         lambda: cache_cycles(peer(page_size)),
         goal,
         tolerance=HIT_RATE_TOLERANCE,
@@ -71,21 +75,34 @@ def memory_row(page_size: int, goal: AtMost) -> Row:
 TITLE = "The cache"
 ROWS = [
     cycle_row("cycle-p1", 1, "int32", RustCore, Faster(3, 5)),
-    cycle_row("cycle-p1-int64", 1, "int64", RustCore, Faster()),
+    cycle_row("cycle-p1-int64", 1, "int64", RustCore, Faster(4, 5)),
+    cycle_row("cycle-p1-both-arrays", 1, "tensor", RustCore, Faster(4, 5)),
+    cycle_row("cycle-p1-both-lists", 1, "list", RustCoreOnLists, Faster()),
     cycle_row("cycle-p1-list", 1, "list", RustCore, Faster()),
     cycle_row("cycle-p1-default", 1, "int32", DefaultCache, Faster(5, 10)),
     floor_row(1),
     cycle_row("cycle-p16", 16, "int32", RustCore, Faster(6, 10)),
-    cycle_row("cycle-p16-int64", 16, "int64", RustCore, Faster()),
+    cycle_row("cycle-p16-int64", 16, "int64", RustCore, Faster(6, 8)),
+    cycle_row("cycle-p16-both-arrays", 16, "tensor", RustCore, Faster(6, 8)),
+    cycle_row("cycle-p16-both-lists", 16, "list", RustCoreOnLists, Faster()),
     cycle_row("cycle-p16-list", 16, "list", RustCore, Faster()),
     floor_row(16),
     Row(
         "lease",
-        "Lease cycle, page 16, list",
-        "vLLM's `KVCacheManager`",
+        "Lease cycle, page 16, lists on both sides",
+        "vLLM's `KVCacheManager`, with its SHA-256 block hashing",
         lambda: lease_cycles(16, "list"),
         lambda: vllm.lease_cycles(16),
         Faster(30, 60),
+        tolerance=HIT_RATE_TOLERANCE,
+    ),
+    Row(
+        "lease-prehashed",
+        "Lease cycle, page 16, lists on both sides",
+        "vLLM's `KVCacheManager`, its hashing not timed",
+        lambda: lease_cycles(16, "list"),
+        lambda: vllm.lease_cycles(16, time_hashing=False),
+        Faster(),
         tolerance=HIT_RATE_TOLERANCE,
     ),
     Row(

@@ -17,8 +17,11 @@ def _chained(content_hashes: list[int]) -> list[int]:
     return list(itertools.accumulate(content_hashes, lambda parent, content: hash((parent, content)) % 2**64))
 
 
-def match_and_insert(workers: Sequence[int]) -> Sample:
-    """Record each prompt on the worker given for it. Writing the events, and evicting to capacity, are not timed."""
+def match_and_insert(workers: Sequence[int], form: str = "list", time_hashing: bool = True) -> Sample:
+    """Record each prompt on the worker given for it. Writing the events, and evicting to capacity, are not timed.
+
+    Only the hashing reads the tokens, so without it the tree pays for no conversion of them from Python.
+    """
     from dynamo._core import RadixTree, compute_block_hash_for_seq
 
     tree, event_ids = RadixTree(), itertools.count()
@@ -28,9 +31,11 @@ def match_and_insert(workers: Sequence[int]) -> Sample:
         return json.dumps({"event_id": next(event_ids), "data": data}).encode()
 
     workload, costs, hits = router_workload(), [], 0
-    for tokens, worker in zip(workload.lists(), workers, strict=True):
+    for tokens, worker in zip(workload.prompts(form), workers, strict=True):
         start = now()
         contents = compute_block_hash_for_seq(tokens, BLOCK_TOKENS)
+        if not time_hashing:
+            start = now()
         scores = tree.find_matches(contents).scores
         cost = now() - start
         hits += max(scores.values(), default=0) * BLOCK_TOKENS

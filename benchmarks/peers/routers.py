@@ -38,13 +38,13 @@ def ours(form: str) -> Sample:
     return replace(route_cycles(router_workload().prompts(form)), work=rehearsal(form)[1])
 
 
-def route_row(name: str, label: str, form: str, peer: ModuleType, goal: Faster) -> Row:
+def route_row(name: str, label: str, form: str, peer: ModuleType, goal: Faster, /, **peer_options: object) -> Row:
     return Row(
         name,
         f"Route, {label}",
-        {dynamo: "Dynamo's `RadixTree`", ray_tree: "Ray's `PrefixTree`"}[peer],
+        {dynamo: "Dynamo's `RadixTree`, from Python", ray_tree: "Ray's `PrefixTree`, pure Python"}[peer],
         lambda: ours(form),
-        lambda: peer.match_and_insert(rehearsal(form)[0]),
+        lambda: peer.match_and_insert(rehearsal(form)[0], **peer_options),
         goal,
         tolerance=HIT_RATE_TOLERANCE,
     )
@@ -52,10 +52,14 @@ def route_row(name: str, label: str, form: str, peer: ModuleType, goal: Faster) 
 
 TITLE = "The router"
 ROWS = [
-    route_row("route-numpy", "int32 tokens", "int32", dynamo, Faster(15, 30)),
-    route_row("route-int64", "int64 tokens", "int64", dynamo, Faster()),
-    route_row("route-list", "list of tokens", "list", dynamo, Faster(5, 10)),
-    route_row("route-text", "text", "text", ray_tree, Faster(50, 150)),
+    route_row("route-numpy", "int32 tokens against its list", "int32", dynamo, Faster(15, 30)),
+    route_row("route-int64", "int64 tokens against its list", "int64", dynamo, Faster()),
+    route_row("route-list", "lists on both sides", "list", dynamo, Faster(5, 10)),
+    route_row("route-both-arrays", "int32 arrays on both sides", "int32", dynamo, Faster(), form="int32"),
+    route_row(
+        "route-prehashed", "int32 tokens against its ready hashes", "int32", dynamo, Faster(), time_hashing=False
+    ),
+    route_row("route-text", "text on both sides", "text", ray_tree, Faster(50, 150)),
     Row(
         "route-1024",
         "Route with 1,024 workers",

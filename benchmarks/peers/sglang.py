@@ -8,6 +8,7 @@ from types import ModuleType, SimpleNamespace
 
 import numpy as np
 
+from benchmarks.cycles import Ours
 from benchmarks.peers import wheels
 
 CURRENT = "sglang-1.0.1"
@@ -101,6 +102,16 @@ class SglangDriver:
         return self._torch.from_numpy(slots.astype(np.int64))
 
 
+class OursOnTensors(Ours):
+    """Our cache on SGLang's types of input. It still takes one slot for a page, where SGLang takes one for a token."""
+
+    make_key, make_slots = SglangDriver.make_key, SglangDriver.make_slots
+
+    def __init__(self, page_size: int) -> None:
+        super().__init__(page_size)
+        self._torch = load_current()
+
+
 class RustCore(SglangDriver):
     """The Rust tree, called directly."""
 
@@ -141,6 +152,22 @@ class RustCore(SglangDriver):
 
     def unlock(self) -> None:
         self._tree.dec_lock_ref(self._node, self._rust.DecLockRefParamsBinding(self._node), False)
+
+
+class RustCoreOnLists(RustCore):
+    """The Rust tree takes no lists, so it is timed with one conversion of the tokens and one of the slots."""
+
+    def make_key(self, tokens: np.ndarray) -> object:
+        return tokens.tolist()
+
+    make_slots = make_key
+
+    def match(self, key: object) -> int:
+        self._key = array("q", key)
+        return super().match(self._key)
+
+    def insert(self, key: object, slots: object, matched: int) -> None:
+        super().insert(self._key, self._torch.frombuffer(array("q", slots), dtype=self._torch.int64), matched)
 
 
 class DefaultCache(SglangDriver):
