@@ -113,10 +113,10 @@ def test_events_that_nobody_takes_give_way_to_a_fresh_announcement():
 def test_an_event_that_cannot_be_allocated_is_made_up_for():
     rng, index, cache, fresh_starts = random.Random(0), EventIndex(), RadixCache(events=True), 0
     prompts = [rng.choices(range(2), k=8) for _ in range(30)]
-    for _ in range(600):
+    for first_slot in range(0, 8 * 600, 8):
         fail_allocation(rng.randrange(5))
         try:
-            cache.insert(rng.choice(prompts), range(8))
+            cache.insert(rng.choice(prompts), range(first_slot, first_slot + 8))
             cache.evict(rng.randrange(6))
         except MemoryError:
             pass
