@@ -7,7 +7,7 @@ from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_GET_SIZE, PyBy
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
 from libc.string cimport memcmp, memcpy, strlen
 
-from radixlib.gateway._dialects import read_event
+from radixlib.gateway._dialects cimport News, read_event
 
 
 cdef extern from *:
@@ -36,6 +36,8 @@ cdef extern from *:
     """
     Py_ssize_t next_word_end "rx_next_word_end"(const char* text, Py_ssize_t at, Py_ssize_t size) noexcept nogil
 
+
+cdef object parse_json = json.JSONDecoder().raw_decode
 
 cdef enum:
     MAX_HELD = 1 << 26  # bytes of one event, or of a whole answer
@@ -178,13 +180,16 @@ cdef class AnswerWatcher:
 
     cdef bint read_json(self, bytes data) except -1:
         self.parsed += 1
+        cdef str text = data.decode("utf-8", "replace")
         try:
-            value = json.loads(data.decode("utf-8", "replace"))
+            value, end = parse_json(text)
         except (ValueError, RecursionError):
             return False
-        news = read_event(value)
-        self.started |= <bint>news.has_token
-        self.done |= <bint>news.is_last
+        if text[end:].strip():
+            return False
+        cdef News news = read_event(value)
+        self.started |= news.has_token
+        self.done |= news.is_last
         self.id = self.id or news.id
         self.stop_reason = news.stop_reason or self.stop_reason
         self.error = self.error or news.error
