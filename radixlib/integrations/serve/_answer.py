@@ -2,6 +2,7 @@
 
 import asyncio
 import enum
+import math
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any, Self
@@ -54,11 +55,10 @@ class Upstream:
 
     def __init__(self, token_timeout: float) -> None:
         self.token_timeout = token_timeout
-        self.stream_timeout = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=token_timeout)
-        self.whole_timeout = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS)
         self.session = aiohttp.ClientSession(
             # Engines close an idle connection after 5 s, and a request sent at that moment would be lost.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
+            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=["Accept-Encoding"],
             auto_decompress=False,
@@ -76,24 +76,27 @@ class Answer:
     `fields` are set in the body. Leaving the `with` block stops a worker that is still generating.
     """
 
-    __slots__ = ("call", "edit", "fields", "held", "is_stream", "response", "upstream", "watcher", "worker")
-
     def __init__(self, upstream: Upstream, worker: Worker, call: Call, fields: Mapping[str, Any] | None = None) -> None:
         self.upstream, self.worker, self.call, self.fields = upstream, worker, call, fields
         self.watcher = AnswerWatcher()
         self.response: aiohttp.ClientResponse | None = None
-        self.is_stream = False
+        self.is_stream = self.is_complete = False
         self.held = b""
         self.edit: Callable[[bytes], bytes] | None = None  # applied to the bytes on their way to the client
+        self._loop = asyncio.get_running_loop()
+        self._chunk_due = math.inf  # the time by which the chunk that is being waited for must come
+        self._watchdog: asyncio.TimerHandle | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        if self._watchdog is not None:
+            self._watchdog.cancel()
         if self.response is None or self.response.closed:
             return
         if self.watcher.done:  # the body's end is usually on its way, and then the connection can be used again
-            asyncio.get_running_loop().call_later(LINGER_SECONDS, self.response.close)
+            self._loop.call_later(LINGER_SECONDS, self.response.close)
         else:
             self.response.close()
 
@@ -101,9 +104,9 @@ class Answer:
         try:
             if self.call.body.get("stream") is True:
                 async with asyncio.timeout(self.upstream.token_timeout):
-                    await self._read_start(await self._send(self.upstream.stream_timeout))
+                    await self._read_start(await self._send())
             else:  # nothing comes until the whole answer is ready, which may take long
-                await self._read_start(await self._send(self.upstream.whole_timeout))
+                await self._read_start(await self._send())
         except NETWORK_ERRORS as error:
             if isinstance(error, TimeoutError) and not isinstance(error, aiohttp.ConnectionTimeoutError):
                 raise AttemptError(self.worker, Cause.BAD_ANSWER, "it gave no token in time") from None
@@ -113,16 +116,17 @@ class Answer:
 
     async def next_chunk(self) -> bytes:
         """Empty once the stream has ended, well or not."""
-        if self.response is None or self.watcher.done:
+        if self.response is None or self.is_complete:
             return b""
+        self._chunk_due = self._loop.time() + self.upstream.token_timeout
+        if self._watchdog is None:
+            self._watch(self.response)
         try:
             chunk = await self.response.content.readany()
         except NETWORK_ERRORS:
             return b""
-        if chunk:
-            self.watcher.feed(chunk)
-        else:
-            self.watcher.close()
+        self._chunk_due = math.inf
+        self.is_complete = self.watcher.feed(chunk) if chunk else self._ended_well()
         return chunk
 
     def reply_headers(self) -> Any:
@@ -133,7 +137,19 @@ class Answer:
         body = self.held if self.edit is None else self.edit(self.held)
         return web.Response(status=status, body=body, headers=self.reply_headers())
 
-    async def _send(self, timeout: aiohttp.ClientTimeout) -> aiohttp.ClientResponse:
+    def _watch(self, response: aiohttp.ClientResponse) -> None:
+        """One timer serves a whole stream. aiohttp's own read timeout would set a new one for each chunk."""
+        left = self._chunk_due - self._loop.time()
+        if left > 0:
+            self._watchdog = self._loop.call_later(min(left, self.upstream.token_timeout), self._watch, response)
+        else:
+            response.content.set_exception(TimeoutError())
+
+    def _ended_well(self) -> bool:
+        """At the body's end. Some servers send no last event, but a reason to stop shows that nothing is missing."""
+        return self.watcher.close() or self.watcher.stop_reason is not None
+
+    async def _send(self) -> aiohttp.ClientResponse:
         call, rank = self.call, self.worker.rank
         headers, fields = call.headers, self.fields
         if rank is not None:
@@ -146,7 +162,6 @@ class Answer:
             address(base_url, call.path) if call.target == call.path else base_url.rstrip("/") + call.target,
             data=msgspec.json.encode({**call.body, **fields}) if fields else call.data or None,
             headers=headers,
-            timeout=timeout,
             allow_redirects=False,
         )
         return self.response
@@ -155,15 +170,12 @@ class Answer:
         status, watcher = response.status, self.watcher
         self.is_stream = status == 200 and response.headers.get("Content-Type", "").startswith("text/event-stream")
         if self.is_stream:
-            while (
-                not (watcher.started or watcher.done or watcher.error is not None) and len(self.held) < MAX_HELD_BYTES
-            ):
-                if not (chunk := await response.content.readany()):
-                    watcher.close()
-                    if not watcher.done:
-                        raise AttemptError(self.worker, Cause.BAD_ANSWER, "its stream ended before any token")
+            while not (watcher.started or watcher.error or self.is_complete) and len(self.held) < MAX_HELD_BYTES:
+                chunk = await response.content.readany()
                 self.held += chunk
-                watcher.feed(chunk)
+                self.is_complete = watcher.feed(chunk) if chunk else self._ended_well()
+                if not chunk and not self.is_complete:
+                    raise AttemptError(self.worker, Cause.BAD_ANSWER, "its stream ended before any token")
             if watcher.error is not None and not watcher.started:
                 raise AttemptError(self.worker, Cause.BAD_ANSWER, "its stream began with an error", self.whole_reply())
             return

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -16,6 +17,11 @@ from radixlib import ConfigError, Router
 from radixlib.integrations.serve._options import parse_options
 from radixlib.integrations.serve._server import Server
 from radixlib.routing.flags import config_of_flags
+
+try:
+    from uvloop import new_event_loop  # it takes about a fifth less CPU for a request
+except ModuleNotFoundError:
+    from asyncio import new_event_loop  # type: ignore[assignment]
 
 logger = logging.getLogger("radixlib.serve")
 
@@ -47,12 +53,15 @@ def make_router(options: argparse.Namespace, clock: Callable[[], float] = time.m
 
 
 def run(router: Router, options: argparse.Namespace) -> None:
-    asyncio.run(serve(router, options))
+    gc.freeze()  # or each full collection would walk every module's objects, with all streams waiting
+    with asyncio.Runner(loop_factory=new_event_loop) as runner:
+        runner.run(serve(router, options))
 
 
 async def serve(router: Router, options: argparse.Namespace) -> None:
     loop = asyncio.get_running_loop()
     stops: asyncio.Queue[None] = asyncio.Queue()
+    loop.add_signal_handler(signal.SIGHUP, logger.warning, "ignored a SIGHUP that came during the start")
     async with Server(router, options) as server:
         loop.add_signal_handler(signal.SIGHUP, reload, server, options)
         for number in (signal.SIGTERM, signal.SIGINT):

@@ -39,7 +39,7 @@ async def hand_over(
         await prefill.open()
         while prefill.is_stream and await prefill.next_chunk():
             pass
-        if prefill.is_stream and not prefill.watcher.done:
+        if prefill.is_stream and not prefill.is_complete:
             raise AttemptError(prefill.worker, Cause.BAD_ANSWER, "its stream was cut short")
         route.first_token(prefill.watcher.cached_tokens)
         on_prefilled()

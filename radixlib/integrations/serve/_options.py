@@ -129,7 +129,8 @@ def parse_options(argv: Sequence[str]) -> argparse.Namespace:
         router_flags += ["--load-monitor-interval", str(options.load_monitor_interval)]  # it sets a report's life too
     for name in ("queue_size", "queue_timeout_secs"):
         if not options.queue and getattr(options, name) != parser.get_default(name):
-            router_flags += [f"--{name}", str(getattr(options, name))]  # to be named in the warning
+            router_flags.append(f"--{name}")  # to be named in the warning
+            setattr(options, name, parser.get_default(name))
     options.router_flags = router_flags
     return options
 

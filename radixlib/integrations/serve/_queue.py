@@ -15,10 +15,10 @@ class WaitingLine:
     def __len__(self) -> int:
         return len(self._queue)
 
-    async def route(self, prompt: Any, **wanted: Any) -> Route:
+    async def route(self, **wanted: Any) -> Route:
         """As `Router.route`, once it is the request's turn. Raises `CapacityError` if the queue is full."""
         turn = asyncio.Event()
-        ticket = self._queue.put(prompt, **wanted, tag=turn)
+        ticket = self._queue.put(**wanted, tag=turn)
         try:
             self.wake()
             await turn.wait()

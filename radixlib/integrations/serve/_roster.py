@@ -167,6 +167,7 @@ class Roster:
                 entry.metadata["kv_events"],
                 replay_endpoint=entry.metadata.get("kv_replay"),
                 topic=entry.metadata.get("kv_topic", ""),
+                bind=entry.metadata.get("kv_bind", False),
                 ranks=len(entry.workers) if len(entry.workers) > 1 else None,
             )
         except (RadixError, TypeError, ValueError) as error:

@@ -18,6 +18,7 @@ from radixlib.integrations.serve._answer import Upstream
 from radixlib.integrations.serve._call import PROMPT_PATHS, is_forwarded, read_call
 from radixlib.integrations.serve._errors import HttpError
 from radixlib.integrations.serve._forwarder import Forwarder
+from radixlib.integrations.serve._placement import Placer
 from radixlib.integrations.serve._roster import Roster
 
 if TYPE_CHECKING:
@@ -44,7 +45,8 @@ class Server:
         self.router, self._options = router, options
         self._upstream = Upstream(options.token_timeout_secs)
         self.roster = Roster(router, self._upstream.session, options)
-        self._forwarder = Forwarder(router, self.roster, self._upstream, options)
+        self._placer = Placer(router, self.roster, options)
+        self._forwarder = Forwarder(router, self._placer, self._upstream)
         self._key = None if options.api_key is None else options.api_key.encode()
         self.in_flight = 0
         self._sync: RedisSync | None = None
@@ -91,7 +93,7 @@ class Server:
 
     @property
     def waiting(self) -> int:
-        return len(self._forwarder.line or ())
+        return len(self._placer.line)
 
     async def drain(self) -> None:
         """Take no more requests, and wait for those that are open."""

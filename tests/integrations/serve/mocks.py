@@ -16,6 +16,7 @@ from aiohttp import web
 WORDS = ["Hello", ", data: [DONE]", " world"]
 CACHED_TOKENS = 7
 RESPONSE_NUMBERS = itertools.count()
+PLAIN_HTTP = {"trust_env": False, "verify": False}  # no proxy, and no time spent loading certificates
 
 
 class Seen(NamedTuple):
@@ -213,7 +214,7 @@ class Fleet(contextlib.AsyncExitStack):
     def openai(self, key="key"):
         import openai
 
-        direct = openai.DefaultAsyncHttpxClient(trust_env=False)
+        direct = openai.DefaultAsyncHttpxClient(**PLAIN_HTTP)
         client = openai.AsyncOpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, http_client=direct)
         self.push_async_callback(client.close)
         return client
@@ -221,7 +222,7 @@ class Fleet(contextlib.AsyncExitStack):
     def anthropic(self, key="key"):
         import anthropic
 
-        direct = anthropic.DefaultAsyncHttpxClient(trust_env=False)
+        direct = anthropic.DefaultAsyncHttpxClient(**PLAIN_HTTP)
         client = anthropic.AsyncAnthropic(base_url=self.url, api_key=key, max_retries=0, http_client=direct)
         self.push_async_callback(client.close)
         return client

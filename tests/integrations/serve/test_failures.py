@@ -11,7 +11,7 @@ import openai
 import pytest
 from aiohttp import web
 
-from tests.integrations.serve.mocks import WORDS, Engine, chat_body, event, in_fleet, until
+from tests.integrations.serve.mocks import WORDS, Engine, chat_answer, chat_body, event, in_fleet, until
 
 ROUND_ROBIN = "--policy round_robin --disable-health-check"
 
@@ -132,6 +132,20 @@ async def test_a_hung_worker_loses_its_traffic_though_clients_give_up_first(flee
             chat.cancel()
             await until(lambda: not fleet.load())
     assert len(hung.seen) <= 1 + 4
+
+
+class NoLastEvent(Engine):
+    async def answer(self, request, body):
+        start, chunks, end, _ = chat_answer(self)
+        body = b"".join([start, *chunks, end.removesuffix(b"data: [DONE]\n\n")])
+        return web.Response(body=body, content_type="text/event-stream")
+
+
+@in_fleet
+async def test_a_stream_that_gives_its_reason_to_stop_is_whole_without_a_last_event(fleet):
+    await fleet.add(kind=NoLastEvent)
+    await fleet.start()
+    assert (await fleet.chat(), fleet.router.stats().failures) == (WORDS, 0)
 
 
 class Flood(Engine):

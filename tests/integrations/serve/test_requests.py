@@ -153,6 +153,16 @@ async def test_an_oversized_body_is_refused_before_it_is_sent(fleet):
 
 
 @in_fleet
+async def test_odd_bytes_in_a_header_or_a_query_do_not_break_a_request(fleet):
+    await fleet.start(None, flags="--policy manual")
+    reader, writer = await asyncio.open_connection("127.0.0.1", int(fleet.url.rpartition(":")[2]))
+    head = b"POST /generate?a=%zz%ff HTTP/1.1\r\nHost: a\r\nX-SMG-Routing-Key: caf\xe9\r\nContent-Length: 13\r\n\r\n"
+    writer.write(head + b'{"text":"hi"}')
+    assert (await reader.readline()).split()[1] == b"200"
+    writer.close()
+
+
+@in_fleet
 async def test_requests_past_the_limits_get_429(fleet):
     await fleet.start(("stall", 1), flags="--max-concurrent-requests 2")
     async with fleet.http.post("/v1/chat/completions", json=chat_body()):
