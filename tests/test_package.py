@@ -1,6 +1,5 @@
 """The shape of the package: which way imports point, and what is public."""
 
-import importlib
 import inspect
 import re
 import shutil
@@ -9,6 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
+
+from tests import public
 
 SOURCE = Path(__file__).resolve().parents[1] / "radixlib"
 SHARED = {"errors", "events", "_specs", "_types"}
@@ -28,15 +29,6 @@ INNER_FOLDERS = {
     "routing": ["policies", "_selectors", "_replicas", "_fleet", "_index"],
     "replay": ["_reports", "_bounds", "_simulation", "_reading", "_common"],
 }
-PUBLIC_MODULES = [
-    "radixlib",
-    "radixlib.events",
-    "radixlib.gateway",
-    "radixlib.replay",
-    "radixlib.routing.policies",
-    "radixlib.integrations.kv_events",
-    "radixlib.integrations.subscriber",
-]
 
 
 def parts_imported_by(path):
@@ -108,11 +100,9 @@ def is_documented(thing):
     return bool(doc) and not re.fullmatch(r"[\w.]+\(.*\)", doc, re.DOTALL)
 
 
-@pytest.mark.parametrize("module_name", PUBLIC_MODULES)
+@pytest.mark.parametrize("module_name", public.MODULES)
 def test_every_public_name_has_a_docstring(module_name):
-    module = importlib.import_module(module_name)
-    things = {name: getattr(module, name) for name in module.__all__}
-    things = {name: thing for name, thing in things.items() if inspect.isclass(thing) or inspect.isroutine(thing)}
+    things = public.definitions_in(module_name)
     for name, cls in list(things.items()):
         for member, thing in vars(cls).items() if inspect.isclass(cls) else ():
             if not member.startswith("_") and (inspect.isroutine(thing) or isinstance(thing, property)):
