@@ -1,4 +1,4 @@
-"""Puts the tables of the last runs into docs/performance.md, and draws its chart from their JSON."""
+"""Puts the tables of the last runs into the manual, and draws its chart from their JSON."""
 
 import json
 import re
@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 
 from benchmarks.report import RESULTS, figure
 
-PAGE = Path(__file__).resolve().parents[1] / "docs" / "performance.md"
-CHART = PAGE.with_name("performance.svg")
+DOCS = Path(__file__).resolve().parents[1] / "docs"
+CHART = DOCS / "performance.svg"
 CHART_ROWS = {
     "caches": ("cycle-p1", "cycle-p1-list", "cycle-p1-default", "cycle-p16", "lease", "match", "evict"),
     "routers": ("route-numpy", "route-list", "route-text"),
@@ -67,7 +67,8 @@ def chart_records() -> list[dict]:
 def main() -> None:
     if not RESULTS.is_dir():
         sys.exit(f"There are no results in {RESULTS}: run `make bench-peers` first.")
-    PAGE.write_text(fill_tables(PAGE.read_text("utf-8")), "utf-8")
+    for page in DOCS.glob("*.md"):
+        page.write_text(fill_tables(page.read_text("utf-8")), "utf-8")
     if all((RESULTS / f"{table}.json").exists() for table in CHART_ROWS):
         # A fixed salt and no date, so that the file changes only when a figure does.
         with rc_context({"svg.hashsalt": "radixlib"}):

@@ -203,7 +203,7 @@ def _run_table(module: str, rows: Sequence[Row], rounds: int, conditions: str) -
     """Print the rows as they finish, save the table if it is whole, and return the names of the rows that failed."""
     source = import_module(module)
     print(f"\n### {source.TITLE}\n")
-    table, records, failed = report.LiveTable(HEADER), [], []
+    table, records, failed = report.LiveTable(HEADER, unpublished=2), [], []
     for row in rows:
         result = _compare_in_new_process(module, row, rounds)
         table.add(_cells(row, result))
