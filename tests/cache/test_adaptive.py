@@ -160,3 +160,44 @@ def test_the_history_is_bounded():
         if number in (4_999, 19_999):
             used.append(manager.cache.stats().bytes_used)
     assert used[1] <= used[0]
+
+
+def agent_turns(random, author, count, *, tools):
+    """Sixty conversations at a time, whose turns end in a way that says whether another follows. Yields both."""
+    conversations = [author.write(64) for _ in range(60)]
+    for _ in range(count):
+        number, goes_on = random.integers(60), random.random() < 0.7
+        yield conversations[number], goes_on == tools
+        conversations[number] = author.write(16, conversations[number]) if goes_on else author.write(64)
+
+
+def hit_rate_of(turns, ending):
+    manager = CacheManager(2500, 16, "adaptive")
+    for prompt, sign in turns:
+        lease = manager.acquire(prompt)
+        lease.commit(len(prompt))
+        lease.release(**ending(sign))
+    manager.check()
+    return manager.cache.stats().hit_rate
+
+
+@pytest.mark.parametrize("tools", [True, False], ids=["as usual", "the other way round"])
+@pytest.mark.parametrize(
+    "ending",
+    [
+        lambda sign: {"outcome": "tool_call" if sign else "end_of_turn"},
+        lambda sign: {"outcome": "end_of_turn" if sign else "end_of_conversation"},
+        lambda sign: {"answer_len": 10 if sign else 1000},
+    ],
+    ids=["tool call", "end of conversation", "answer length"],
+)
+def test_it_learns_what_the_end_of_a_turn_means(ending, tools):
+    turns = list(agent_turns(np.random.default_rng(0), Author(), 6000, tools=tools))
+    assert hit_rate_of(turns, ending) >= 1.1 * hit_rate_of(turns, lambda sign: {})
+
+
+def test_outcomes_that_say_nothing_cost_nothing():
+    random = np.random.default_rng(0)
+    turns = list(agent_turns(random, Author(), 6000, tools=True))
+    noise = hit_rate_of(turns, lambda sign: {"outcome": ["tool_call", "end_of_turn"][random.integers(2)]})
+    assert noise >= hit_rate_of(turns, lambda sign: {}) - 0.005

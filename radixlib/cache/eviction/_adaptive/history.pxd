@@ -5,6 +5,7 @@ from radixlib._core.heap cimport Heap
 from radixlib._core.spans cimport Span
 from radixlib._core.tree cimport NodeId, Tree
 from radixlib.cache.eviction._adaptive.hazards cimport Hazards
+from radixlib.cache.eviction._adaptive.rival cimport Rival
 from radixlib.cache.eviction._adaptive.scan_detector cimport ScanDetector
 
 
@@ -13,14 +14,18 @@ cdef struct Kinds:
     int32_t known_until
     uint8_t known
     uint8_t fresh
+    uint8_t ending     # of the request that last used them
+    uint32_t request   # that request's number, which wraps round
+    NodeId remembered  # the end of its path in the history
 
 
 # Recent requests, cached or not, as a tree of digests. It sorts each request's pages into kinds, and tells `hazards`
-# how long each kind waits for its next use, and `scans` how many pages are new.
+# how long each kind waits for its next use, and `scans` how many pages are new. `rival` plays LRU on it.
 @cython.final
 cdef class History:
     cdef Hazards hazards
     cdef ScanDetector scans
+    cdef Rival rival
     cdef Tree tree
     cdef size_t offset
     cdef Heap leaves
@@ -28,6 +33,7 @@ cdef class History:
     cdef Py_ssize_t page_size
     cdef int64_t clock         # requests so far
     cdef Py_ssize_t pages      # that it remembers
+    cdef int64_t next_refit    # the clock's value at which `hazards` next changes
     cdef double typical_pages  # of a request
     cdef double typical_wait   # of a request that continues another
     cdef int64_t returns       # such requests so far
@@ -38,5 +44,9 @@ cdef class History:
     cdef Kinds record(self, object namespace, const uint32_t* words, Py_ssize_t pages, Py_ssize_t cached) except *
     # The kind of the last request's page that ends at `depth`. Ask for ever smaller depths.
     cdef int kind_at(self, Py_ssize_t depth, int deepest) noexcept
+    # The turn of the request that got these kinds is over.
+    cdef void ended(self, Kinds kinds, int ending) noexcept
+    # How many times less than the stalest leaf another must be worth, to be evicted before it.
+    cdef double margin(self) noexcept
     cdef void forget_beyond(self, Py_ssize_t pages, Py_ssize_t nodes) noexcept
     cdef size_t bytes_used(self) noexcept

@@ -11,15 +11,28 @@ from radixlib._core.kernels cimport digest_blocks
 from radixlib._core.spans cimport span_free, span_reserve
 from radixlib._core.tree cimport NO_NODE, ROOT, Position, TreeNode
 from radixlib.cache.eviction._adaptive.hazards cimport GROUPS, KINDS_PER_GROUP
+from radixlib.cache.eviction._adaptive.rival cimport (
+    RivalPart,
+    rival_drop,
+    rival_odds,
+    rival_score,
+    rival_split,
+    rival_use,
+)
 from radixlib.cache.eviction._adaptive.scan_detector cimport add_first_return, add_new_pages
 
 
 cdef enum:
-    SEGMENTS = 32        # in an octave
-    SWEEP = 32           # runs whose wait is booked on each request
-    REFIT_INTERVAL = 32  # requests
-    MEMORY = 5000        # the fewest requests over which evidence fades
-    OFTEN = 16           # uses, beyond which the count tells nothing more
+    SEGMENTS = 32          # in an octave
+    SWEEP = 32             # runs whose wait is booked on each request
+    REFIT_INTERVAL = 32    # requests
+    MEMORY = 5000          # the fewest requests over which evidence fades, while it serves well
+    SHORTEST_MEMORY = 300  # and while it does not
+    FIRST_DOUBTS = 700     # requests, after which the model begins to be trusted
+    OFTEN = 16             # uses, beyond which the count tells nothing more
+
+# What the margin gains for each hit that LRU would have had, per hit that it would have missed.
+cdef double CAUTION = 1.2
 
 
 # Pages that were last used by the same request and have the same kind.
@@ -27,8 +40,9 @@ cdef struct UseRecord:
     int64_t used_at
     int64_t booked_until
     float weight  # its share of the pages of that kind in that request, so that long prompts do not outvote short ones
-    int32_t uses
-    int32_t kind
+    uint8_t uses
+    uint8_t kind
+    uint8_t ending
     uint32_t arrival  # see `ScanDetector`
 
 
@@ -47,9 +61,10 @@ cdef inline Py_ssize_t pages_in(Py_ssize_t segments) noexcept:
 cdef class History:
     def __cinit__(self, Py_ssize_t page_size):
         self.page_size = page_size
-        self.hazards = Hazards()
+        self.hazards, self.next_refit = Hazards(), 4
         self.tree = Tree(1)
         self.offset = self.tree.claim(sizeof(UseRecord))
+        self.rival.offset = self.tree.claim(sizeof(RivalPart))
         self.leaves = self.tree.new_heap()
 
     def __dealloc__(self):
@@ -73,13 +88,16 @@ cdef class History:
         add_new_pages(&self.scans, pages - known_pages)
         if end != known:
             run_at(self, end).arrival = self.scans.new_pages
-        renew_path(self, end, traits_of(self, known, pages - known_pages))
+        cdef Py_ssize_t lru_hit = renew_path(self, end, traits_of(self, known, pages - known_pages))
+        # A lease never hits its prompt's last page, so that counts for neither side.
+        cdef Py_ssize_t compared = min(pages_in(reached.depth), pages - 1)
+        rival_score(&self.rival, min(cached, compared) - min(lru_hit, compared), pages)
         if end != ROOT and self.tree.at(end).first_child == NO_NODE:
             self.leaves.put(end, self.clock, 0)
         learn(self)
         self.cursor = known
         cdef int fresh = run_at(self, end).kind if end != ROOT else 0
-        return Kinds(known_pages, run_at(self, known).kind if known != ROOT else fresh, fresh)
+        return Kinds(known_pages, run_at(self, known).kind if known != ROOT else fresh, fresh, 0, self.clock, end)
 
     cdef int kind_at(self, Py_ssize_t depth, int deepest) noexcept:
         if self.cursor == ROOT:
@@ -87,6 +105,18 @@ cdef class History:
         while pages_in(self.tree.at(self.tree.at(self.cursor).parent).depth) >= depth:
             self.cursor = self.tree.at(self.cursor).parent
         return run_at(self, self.cursor).kind
+
+    cdef void ended(self, Kinds kinds, int ending) noexcept:
+        cdef NodeId node = kinds.remembered
+        # Stop where a later request has been, or the path has been forgotten.
+        while node != ROOT and self.tree.at(node).serial and <uint32_t>run_at(self, node).used_at == kinds.request:
+            run_at(self, node).ending = ending
+            node = self.tree.at(node).parent
+
+    cdef double margin(self) noexcept:
+        """It narrows as evidence comes in, and widens while LRU would do better."""
+        cdef double doubt = FIRST_DOUBTS / <double>(self.clock + 1)
+        return 1 + max(min(2.0, doubt * doubt), CAUTION * rival_odds(&self.rival))
 
     cdef void forget_beyond(self, Py_ssize_t pages, Py_ssize_t nodes) noexcept:
         cdef NodeId leaf, parent
@@ -96,6 +126,7 @@ cdef class History:
             book_wait(self, run_at(self, leaf))
             self.pages -= pages_of(self, leaf)
             self.leaves.discard(leaf)
+            rival_drop(&self.rival, self.tree, leaf)
             self.tree.trim(leaf, self.tree.at(leaf).length)
             if parent != ROOT and self.tree.at(parent).first_child == NO_NODE:
                 self.leaves.put(parent, run_at(self, parent).used_at, 0)
@@ -142,6 +173,7 @@ cdef NodeId cut(History history, Position position) except -1:
     cdef NodeId upper = history.tree.split(position.node, position.within)
     run_at(history, upper).weight *= pages_of(history, upper) / pages
     run_at(history, position.node).weight -= run_at(history, upper).weight
+    rival_split(&history.rival, history.tree, upper, position.node, pages_of(history, upper))
     return upper
 
 
@@ -178,13 +210,14 @@ cdef int kind_of(int uses, const Traits* request) noexcept:
     return group * KINDS_PER_GROUP + variant
 
 
-cdef void renew_path(History history, NodeId node, Traits request) noexcept:
-    """Book the hit on each run of the path, and start its next wait under its new kind."""
+cdef Py_ssize_t renew_path(History history, NodeId node, Traits request) noexcept:
+    """Book the hit on each run of the path, and start its next wait under its new kind. Returns LRU's hit."""
     cdef Tree tree = history.tree
     cdef NodeId first
     cdef UseRecord* run
     cdef int kind
     cdef float total
+    cdef Py_ssize_t lru_hit = 0
     while node != ROOT:
         first, total = node, 0
         kind = kind_of(run_at(history, node).uses, &request)
@@ -195,14 +228,19 @@ cdef void renew_path(History history, NodeId node, Traits request) noexcept:
             run = run_at(history, first)
             if run.uses:
                 book_wait(history, run)
-                history.hazards.came_back(run.kind, run.weight, history.clock - run.used_at)
+                history.hazards.came_back(run.kind, run.ending, run.weight, history.clock - run.used_at)
             run.used_at = run.booked_until = history.clock
             run.weight, run.uses, run.kind = pages_of(history, first) / total, min(run.uses + 1, OFTEN), kind
+            run.ending = 0
+            lru_hit += rival_use(&history.rival, tree, first, pages_of(history, first))
             first = tree.at(first).parent
+    return lru_hit
 
 
 cdef inline void book_wait(History history, UseRecord* run) noexcept:
-    history.hazards.waited(run.kind, run.weight, run.booked_until - run.used_at, history.clock - run.used_at)
+    history.hazards.waited(
+        run.kind, run.ending, run.weight, run.booked_until - run.used_at, history.clock - run.used_at
+    )
     run.booked_until = history.clock
 
 
@@ -213,7 +251,10 @@ cdef void learn(History history) noexcept:
         history.swept = history.swept + 1 if history.swept + 1 < tree.used else 1
         if tree.at(history.swept).serial:
             book_wait(history, run_at(history, history.swept))
-    if history.clock % REFIT_INTERVAL == 0:
-        history.hazards.refit(1 - REFIT_INTERVAL / <double>max(<Py_ssize_t>MEMORY, tree.node_count))
-    elif history.clock < 4 * REFIT_INTERVAL and history.clock % 4 == 0:
-        history.hazards.refit(1)
+    if history.clock < history.next_refit:
+        return
+    cdef int interval = 4 if history.clock < 4 * REFIT_INTERVAL else REFIT_INTERVAL
+    history.next_refit = history.clock + interval
+    # Losing to LRU means that the traffic has changed, so then the old evidence fades quickly.
+    cdef double memory = max(<Py_ssize_t>MEMORY, tree.node_count) / max(1.0, 10 * rival_odds(&history.rival) - 9)
+    history.hazards.refit(1 - interval / max(<double>SHORTEST_MEMORY, memory))

@@ -1,23 +1,25 @@
-"""The order behind `adaptive`: of each kind's oldest and newest leaf, the one that is worth least goes first.
+"""The order behind `adaptive`: of each class's oldest and newest leaf, the one that is worth least goes first.
 
 Unless that is clearly less than the stalest leaf is worth, the stalest goes, so thin evidence gives plain LRU. In a
 scan, pages that were used only once go before all that.
 """
 
 cimport cython
-from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memset
 
 from radixlib._core.kernels cimport digest_blocks, mix
 from radixlib._core.tree cimport NO_NODE, ROOT, NodeId, Tree, TreeNode
-from radixlib.cache._store.store cimport CacheNode, Order, Store, Tier, expect, store_of
-from radixlib.cache.eviction._adaptive.hazards cimport FIRST_USE_KINDS, KINDS
+from radixlib.cache._store.store cimport CacheNode, Order, Outcome, Store, Tier, expect, store_of
+from radixlib.cache.eviction._adaptive.hazards cimport ENDINGS, FIRST_USE_KINDS, KINDS, bin_of, ending_of, start_of
 from radixlib.cache.eviction._adaptive.history cimport History, Kinds
+from radixlib.cache.eviction._adaptive.rival cimport rival_evict
 from radixlib.cache.eviction._adaptive.scan_detector cimport ScanDetector, add_new_pages, had_its_chance, is_scan
 
 
 cdef enum:
     EXPECTED = 4096      # requests that can be between their match and their insert
+    CLASSES = KINDS * ENDINGS
     HISTORY_FACTOR = 16  # the history covers this many times the most that the cache has held
 
 
@@ -35,7 +37,7 @@ cdef struct AdaptivePart:
     HeapLinks newest
     int64_t used_at   # in requests
     Kinds kinds
-    int filed_under   # the kind plus one, or 0
+    int filed_under   # its class plus one, or 0
     uint32_t arrival  # see `ScanDetector`
 
 
@@ -45,21 +47,42 @@ cdef struct Expectation:
     Kinds kinds
 
 
-cdef inline double margin_after(int64_t requests) noexcept:
-    """How many times less a leaf must be worth to go before the stalest. It narrows as evidence comes in."""
-    cdef double doubt = 700.0 / (requests + 1)
-    return min(3.0, 1.6 + doubt * doubt)
+# The oldest or the newest leaf of a class, with its worth, which changes only now and then.
+cdef struct Contender:
+    NodeId node
+    float worth
+    int64_t last_access
+    int64_t valid_until
+
+
+# The leaves of one kind and ending, which differ only in their age.
+cdef struct LeafClass:
+    Contender oldest
+    Contender newest
+    int number
 
 
 cdef inline int kind_at(Kinds kinds, Py_ssize_t depth) noexcept:
     return kinds.known if depth <= kinds.known_until else kinds.fresh
 
 
+cdef inline void nominate(Contender* contender, NodeId node) noexcept:
+    if node != contender.node:
+        contender.node, contender.valid_until = node, 0
+
+
+cdef inline Contender* cheaper(Contender* one, Contender* other) noexcept:
+    if other.worth < one.worth or (other.worth == one.worth and other.last_access < one.last_access):
+        return other
+    return one
+
+
 @cython.final
 cdef class AdaptiveOrder(Order):
     cdef History history
-    cdef NodeId oldest[KINDS]
-    cdef NodeId newest[KINDS]
+    cdef LeafClass classes[CLASSES]  # those that have leaves
+    cdef int class_count
+    cdef uint16_t places[CLASSES]    # in `classes`, plus one; 0 without leaves
     cdef Expectation expectations[EXPECTED]
     cdef Py_ssize_t most_nodes
 
@@ -81,6 +104,7 @@ cdef class AdaptiveOrder(Order):
         scans.capacity = max(scans.capacity, store_of(self).device_pages, pages)
         self.most_nodes = max(self.most_nodes, self.tree.node_count, 64)
         self.history.forget_beyond(HISTORY_FACTOR * scans.capacity, HISTORY_FACTOR * self.most_nodes)
+        rival_evict(&self.history.rival, self.history.tree, store_of(self).device_pages)
         try:
             kinds = self.history.record(namespace, words, pages, depth)
         except MemoryError:  # one request goes unobserved
@@ -90,7 +114,16 @@ cdef class AdaptiveOrder(Order):
             self.expectations[first_page % EXPECTED] = Expectation(first_page, kinds)
         while end != ROOT:
             kind = self.history.kind_at(self.tree.at(end).depth, kinds.known)
-            self.part(end).kinds, self.part(end).used_at = Kinds(0, kind, kind), self.history.clock
+            self.part(end).kinds = Kinds(0, kind, kind, 0, kinds.request, kinds.remembered)
+            self.part(end).used_at = self.history.clock
+            end = self.tree.at(end).parent
+
+    cdef void ended(self, NodeId end, Outcome outcome, Py_ssize_t answer_len) noexcept:
+        cdef Kinds kinds = self.part(end).kinds
+        cdef int ending = ending_of(outcome, answer_len)
+        self.history.ended(kinds, ending)
+        while end != ROOT and self.part(end).kinds.request == kinds.request:
+            self.part(end).kinds.ending = ending
             end = self.tree.at(end).parent
 
     cdef void arrived(self, NodeId node, Tier tier) noexcept:
@@ -121,18 +154,34 @@ cdef class AdaptiveOrder(Order):
     cdef void file(self, NodeId node, bint candidate) noexcept:
         cdef AdaptivePart* part = self.part(node)
         cdef CacheNode* record = <CacheNode*>self.tree.at(node)
-        cdef int kind = kind_at(part.kinds, record.link.depth)
-        cdef int old = part.filed_under - 1
-        if old >= 0:
-            if candidate and old == kind and part.oldest.key == record.last_access:
+        cdef int number = kind_at(part.kinds, record.link.depth) * ENDINGS + part.kinds.ending
+        if part.filed_under:
+            if candidate and part.filed_under == number + 1 and part.oldest.key == record.last_access:
                 return
-            self.oldest[old] = heap_remove(self.tree, self.offset, self.oldest[old], node)
-            self.newest[old] = heap_remove(self.tree, self.offset + sizeof(HeapLinks), self.newest[old], node)
-        part.filed_under = kind + 1 if candidate else 0
+            self.take_out(node, part.filed_under - 1)
+        part.filed_under = number + 1 if candidate else 0
         if candidate:
-            self.oldest[kind] = heap_add(self.tree, self.offset, self.oldest[kind], node, record.last_access)
-            self.newest[kind] = heap_add(self.tree, self.offset + sizeof(HeapLinks), self.newest[kind], node,
-                                         -record.last_access)
+            self.put_in(node, number, record.last_access)
+
+    cdef void put_in(self, NodeId node, int number, int64_t last_access) noexcept:
+        if not self.places[number]:
+            self.classes[self.class_count] = LeafClass(Contender(ROOT, 0, 0, 0), Contender(ROOT, 0, 0, 0), number)
+            self.class_count += 1
+            self.places[number] = self.class_count
+        cdef LeafClass* leaves = &self.classes[self.places[number] - 1]
+        cdef size_t second = self.offset + sizeof(HeapLinks)
+        nominate(&leaves.oldest, heap_add(self.tree, self.offset, leaves.oldest.node, node, last_access))
+        nominate(&leaves.newest, heap_add(self.tree, second, leaves.newest.node, node, -last_access))
+
+    cdef void take_out(self, NodeId node, int number) noexcept:
+        cdef LeafClass* leaves = &self.classes[self.places[number] - 1]
+        nominate(&leaves.oldest, heap_remove(self.tree, self.offset, leaves.oldest.node, node))
+        nominate(&leaves.newest, heap_remove(self.tree, self.offset + sizeof(HeapLinks), leaves.newest.node, node))
+        if leaves.oldest.node == ROOT:
+            self.class_count -= 1
+            leaves[0] = self.classes[self.class_count]
+            self.places[leaves.number] = self.places[number]
+            self.places[number] = 0
 
     cdef void split(self, NodeId upper, NodeId lower) noexcept:
         self.part(upper).filed_under = 0
@@ -141,6 +190,8 @@ cdef class AdaptiveOrder(Order):
         cdef Py_ssize_t depth = self.tree.at(upper).depth
         cdef Kinds above = self.part(upper).kinds, below = self.part(lower).kinds
         cdef Py_ssize_t first = depth - self.tree.at(upper).length + 1
+        if above.ending != below.ending:
+            return False
         return kind_at(above, first) == kind_at(below, first) and kind_at(above, depth) == kind_at(below, depth)
 
     cdef NodeId victim(self) noexcept:
@@ -152,28 +203,44 @@ cdef class AdaptiveOrder(Order):
         return self.least_worth()
 
     cdef NodeId oldest_used_once(self) noexcept:
-        cdef NodeId oldest = ROOT
-        cdef int kind
-        for kind in range(FIRST_USE_KINDS):
-            if self.oldest[kind] != ROOT and (oldest == ROOT or self.is_older(self.oldest[kind], oldest)):
-                oldest = self.oldest[kind]
+        cdef NodeId node, oldest = ROOT
+        cdef int i
+        for i in range(self.class_count):
+            node = self.classes[i].oldest.node
+            if self.classes[i].number < FIRST_USE_KINDS * ENDINGS and (oldest == ROOT or self.is_older(node, oldest)):
+                oldest = node
         return oldest
 
     cdef NodeId least_worth(self) noexcept:
-        cdef NodeId node, best = NO_NODE, stalest = NO_NODE
-        cdef float worth, least = 0, worth_of_stalest = 0
-        cdef int kind, newest
-        for kind in range(KINDS):
-            if self.oldest[kind] == ROOT:
-                continue
-            for newest in range(2):
-                node = self.newest[kind] if newest else self.oldest[kind]
-                worth = self.history.hazards.worth(kind, self.history.clock - self.part(node).used_at)
-                if not newest and (stalest == NO_NODE or self.is_older(node, stalest)):
-                    stalest, worth_of_stalest = node, worth
-                if best == NO_NODE or worth < least or (worth == least and self.is_older(node, best)):
-                    best, least = node, worth
-        return best if least * margin_after(self.history.clock) < worth_of_stalest else stalest
+        if not self.class_count:
+            return NO_NODE
+        cdef Contender* stalest = &self.classes[0].oldest
+        cdef Contender* least = stalest
+        cdef LeafClass* leaves
+        cdef int i
+        for i in range(self.class_count):
+            leaves = &self.classes[i]
+            if self.history.clock >= min(leaves.oldest.valid_until, leaves.newest.valid_until):
+                self.appraise(leaves)
+            if leaves.oldest.last_access < stalest.last_access:
+                stalest = &leaves.oldest
+            least = cheaper(cheaper(least, &leaves.oldest), &leaves.newest)
+        return least.node if least.worth * self.history.margin() < stalest.worth else stalest.node
+
+    cdef void appraise(self, LeafClass* leaves) noexcept:
+        self.appraise_one(&leaves.oldest, leaves.number)
+        if leaves.newest.node == leaves.oldest.node:
+            leaves.newest = leaves.oldest
+        else:
+            self.appraise_one(&leaves.newest, leaves.number)
+
+    cdef inline void appraise_one(self, Contender* leaf, int number) noexcept:
+        cdef AdaptivePart* part = self.part(leaf.node)
+        cdef int64_t age = self.history.clock - part.used_at
+        if self.history.clock >= leaf.valid_until:
+            leaf.worth = self.history.hazards.worth(number // ENDINGS, number % ENDINGS, age)
+            leaf.last_access = part.oldest.key
+            leaf.valid_until = min(self.history.next_refit, part.used_at + start_of(bin_of(age) + 1))
 
     cdef Py_ssize_t expendable(self, NodeId victim) noexcept:
         cdef TreeNode* record = self.tree.at(victim)
@@ -181,8 +248,8 @@ cdef class AdaptiveOrder(Order):
         return fresh if 0 < fresh < record.length else record.length
 
     cdef void clearing(self) noexcept:
-        memset(self.oldest, 0, sizeof(self.oldest))
-        memset(self.newest, 0, sizeof(self.newest))
+        self.class_count = 0
+        memset(self.places, 0, sizeof(self.places))
 
     cdef bint holds(self, NodeId node) noexcept:
         return self.part(node).filed_under != 0
@@ -192,12 +259,15 @@ cdef class AdaptiveOrder(Order):
 
     cdef int check(self) except -1:
         cdef AdaptivePart* part
+        cdef LeafClass* leaves
         cdef NodeId node
         for node in range(1, self.tree.used):
             part = self.part(node)
             if self.tree.at(node).serial and part.filed_under:
-                expect(not self.is_older(node, self.oldest[part.filed_under - 1]), "a kind knows its oldest leaf", node)
-                expect(not self.is_older(self.newest[part.filed_under - 1], node), "a kind knows its newest leaf", node)
+                expect(self.places[part.filed_under - 1], "a leaf's class is listed", node)
+                leaves = &self.classes[self.places[part.filed_under - 1] - 1]
+                expect(not self.is_older(node, leaves.oldest.node), "a class knows its oldest leaf", node)
+                expect(not self.is_older(leaves.newest.node, node), "a class knows its newest leaf", node)
         return self.history.tree.check()
 
     cdef inline bint is_older(self, NodeId node, NodeId other) noexcept:

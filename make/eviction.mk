@@ -1,0 +1,4 @@
+.PHONY: bench-eviction
+
+bench-eviction: build
+	$(BIN)/python -m benchmarks.eviction
