@@ -5,6 +5,7 @@ Nothing is timed, so the figures are the same on every machine.
 
 import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -43,6 +44,17 @@ def requests_of(trace: Trace) -> Iterator[Request]:
         yield Request(trace.name, blocks, int(trace.input_lengths[index]), hints)
 
 
+def crowded_agents() -> Trace:
+    """Each run's gaps vary at random, so that copies of one session do not repeat a rhythm that could be learnt."""
+    trace, random = traffic.agents(1), np.random.default_rng(0)
+    times = trace.times.copy()
+    for session in np.unique(trace._sessions):
+        first, *later = rows = np.flatnonzero(trace._sessions == session)
+        gaps = np.diff(times[rows]) * random.lognormal(0, 0.3, len(later))
+        times[later] = times[first] + np.minimum(gaps, traffic.AGENT_PAUSE).cumsum()
+    return replace(trace, times=times)._take(np.argsort(times, kind="stable"))
+
+
 def hits_of(case: Case, eviction: str, with_hints: bool) -> Iterator[int]:
     manager = CacheManager(case.capacity // BLOCK + 1, eviction=eviction)
     for request in case.requests:
@@ -60,7 +72,7 @@ def hit_rate(case: Case, eviction: str = "adaptive", with_hints: bool = False) -
 
 def cases() -> Iterable[Case]:
     chat = list(requests_of(read_trace(TRACES / "mooncake" / "conversation_trace.jsonl")))
-    synthetic, agents = list(requests_of(traffic.synthetic())), list(requests_of(traffic.agents(1)))
+    synthetic, agents = list(requests_of(traffic.synthetic())), list(requests_of(crowded_agents()))
     for name, requests, sizes in [
         ("Conversation trace", chat, (1, 3, 10)),
         ("Synthetic trace", synthetic, (1, 3, 10)),

@@ -10,7 +10,6 @@ import pytest
 
 from radixlib.cli import main
 
-
 # Defaults that gave a wrong result. Copies of a block went uncounted where an engine removes each on its own.
 CORRECTED_DEFAULTS = {"count_copies": None, "count_event_copies": None}
 
