@@ -6,6 +6,7 @@ import uuid
 
 import pytest
 
+from benchmarks.watcher import FINDINGS, PlainWatcher, answer, watch
 from radixlib.gateway import AnswerWatcher, DoneScanner, forwardable_headers, prompt_of, request_id
 
 TOOLS = [
@@ -29,16 +30,6 @@ BODIES = {
 }
 CHUNK = {"id": "chatcmpl-8f3a", "object": "chat.completion.chunk", "choices": [{"delta": {"content": " word"}}]}
 EVENT = f"data: {json.dumps(CHUNK)}\n\n".encode()
-CHOICE = {"index": 0, "delta": {"content": " word"}, "logprobs": None, "finish_reason": None, "token_ids": None}
-HEAD = {"id": "chatcmpl-8f3a", "object": "chat.completion.chunk", "created": 1_750_000_000, "model": "llama-3.1-70b"}
-TOKEN, STOP, USAGE = (
-    f"data: {json.dumps(HEAD | fields, separators=(',', ':'))}\n\n".encode()
-    for fields in (
-        {"choices": [CHOICE]},
-        {"choices": [CHOICE | {"finish_reason": "stop"}]},
-        {"choices": [], "usage": {"prompt_tokens": 100, "prompt_tokens_details": {"cached_tokens": 64}}},
-    )
-)
 HEADERS = {
     "Host": "127.0.0.1:8080",
     "Accept": "application/json",
@@ -77,31 +68,6 @@ class PlainScanner:
         return self.done
 
 
-class PlainWatcher:
-    """Parses each event, and knows the chat dialect alone."""
-
-    def __init__(self):
-        self.rest, self.started, self.done = b"", False, False
-        self.id = self.stop_reason = self.cached_tokens = None
-
-    def feed(self, chunk):
-        *events, self.rest = (self.rest + chunk).split(b"\n\n")
-        for event in events:
-            if event == b"data: [DONE]":
-                self.done = True
-            elif event.startswith(b"data: "):
-                self.read(json.loads(event[6:]))
-        return self.done
-
-    def read(self, event):
-        self.id = event["id"]
-        for choice in event["choices"]:
-            self.started = self.started or bool(choice["delta"].get("content"))
-            self.stop_reason = choice["finish_reason"] or self.stop_reason
-        if event.get("usage"):
-            self.cached_tokens = event["usage"]["prompt_tokens_details"]["cached_tokens"]
-
-
 def plain_headers(headers):
     dropped = HOP_BY_HOP | {name.strip() for name in headers.get("Connection", "").lower().split(",")}
     return {name: value for name, value in headers.items() if name.lower() not in dropped}
@@ -133,14 +99,8 @@ def test_done_scanner(benchmark, events_per_chunk, side):
 @sides(AnswerWatcher, PlainWatcher)
 @pytest.mark.parametrize("events_per_chunk", [1, 500])
 def test_answer_watcher(benchmark, events_per_chunk, side):
-    chunks = [TOKEN * events_per_chunk] * (1000 // events_per_chunk) + [STOP, USAGE, b"data: [DONE]\n\n"]
-
-    def watch():
-        watcher = side()
-        return sum(map(watcher.feed, chunks)), watcher.started, watcher.stop_reason, watcher.cached_tokens
-
     benchmark.group = f"AnswerWatcher: 1,000 events, {events_per_chunk} to a chunk"
-    assert benchmark(watch) == (1, True, "stop", 64)
+    assert benchmark(watch, side, answer(events_per_chunk)) == FINDINGS
 
 
 @sides(forwardable_headers, plain_headers)
