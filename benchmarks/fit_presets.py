@@ -91,6 +91,7 @@ def fit_preset(name, preset):
     settings = {
         "gpus": preset.gpus,
         "capacity": capacity,
+        "kv_bytes_per_token": preset.gpus * memory["kv_size_per_token_bytes"],
         "step_overhead": overhead,
         "prefill_rate": prefill_rate,
         "attention_length": attention_length,
@@ -100,14 +101,15 @@ def fit_preset(name, preset):
         "transfer_rate": link_rates[0],
         "host_rate": link_rates[1],
     }
+    errors = [f"{errors.mean():.0%} ({errors.max():.0%})" for errors in (prefill_errors, decode_errors)]
     lines = [
         f"# {preset.about}, under vLLM {ENGINE['backend_version']}.",
         f"# Fitted to NVIDIA's {SOURCE} by benchmarks/fit_presets.py.",
+        f"# The mean (and worst) error is {errors[0]} for a prefill step, and {errors[1]} for a decode step.",
         *(f"{key} = {value:_.10g}" for key, value in settings.items()),
         "cache_answers = true",
     ]
     (FOLDER / f"{name}.toml").write_text("\n".join(lines) + "\n", encoding="utf-8")
-    errors = (f"{errors.mean():.0%} ({errors.max():.0%})" for errors in (prefill_errors, decode_errors))
     return [f"`{name}`", preset.about, f"{capacity:,}", *errors]
 
 

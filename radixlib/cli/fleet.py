@@ -10,7 +10,7 @@ from typing import Any
 from radixlib.cli.arguments import Gather, list_of, one
 from radixlib.cli.common import add_common_options, load_trace, sizes_of
 from radixlib.replay import Hardware, Trace, draw_sessions, simulate, units
-from radixlib.replay.hardware import as_hardware, preset_names
+from radixlib.replay.hardware import preset_names
 from radixlib.replay.target import parse_target
 
 _SPEEDS = (
@@ -42,7 +42,11 @@ def add_fleet_options(command: argparse.ArgumentParser, *, workers: str, decode_
     group = command.add_argument_group("a worker")
     presets = ", ".join(preset_names())
     group.add_argument(
-        "--hardware", metavar="NAME|FILE", help=f"{presets}, or a TOML file; the options below override it"
+        "--hardware",
+        type=one(Hardware.load),
+        default=Hardware(),
+        metavar="NAME|FILE",
+        help=f"{presets}, or a TOML file; the options below override it",
     )
     for name, parse, meaning in _SPEEDS:
         flag = f"--{name.replace('_', '-')}"
@@ -84,9 +88,7 @@ def fixed_arguments(options: argparse.Namespace) -> dict[str, Any]:
     """Those arguments of `simulate` that are the same in every run."""
     speeds = {name: value for name, _, _ in _SPEEDS if (value := getattr(options, name)) is not None}
     plain = ("config", "seed", "closed_loop", "events", "queue", "target")
-    return {name: getattr(options, name) for name in plain} | {
-        "hardware": replace(as_hardware(options.hardware), **speeds)
-    }
+    return {name: getattr(options, name) for name in plain} | {"hardware": replace(options.hardware, **speeds)}
 
 
 def combinations(options: argparse.Namespace, **more: Sequence[Any]) -> list[dict[str, Any]]:
@@ -111,7 +113,8 @@ def check_runs(trace: Trace, runs: Sequence[Mapping[str, Any]], fixed: Mapping[s
 
 
 def _worker_sizes(option: str, texts: Sequence[str], options: argparse.Namespace) -> list[int | None]:
-    sizes = sizes_of(option, texts, options.kv_bytes_per_token)
+    bytes_per_token = options.kv_bytes_per_token or options.hardware.kv_bytes_per_token
+    sizes = sizes_of(option, texts, bytes_per_token)
     if None in sizes:
         raise ValueError(f"{option}: a worker's capacity cannot be unlimited; give a size, or use `radixlib curve`")
     return sizes

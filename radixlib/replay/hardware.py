@@ -44,6 +44,8 @@ class Hardware:
     """Whether an answer's KV stays in the cache for the next turn, as it does in vLLM and SGLang."""
     capacity: int = 1_000_000
     """Tokens of KV cache."""
+    kv_bytes_per_token: float | None = None
+    """The bytes of a token's KV, over all the worker's GPUs. It lets the command line take sizes in bytes."""
     gpus: int | None = None
     """GPUs in the worker, for reports."""
     name: str | None = None
@@ -58,6 +60,8 @@ class Hardware:
         check_real("step_overhead", self.step_overhead, 0, 1000)
         check_real("attention_length", self.attention_length, 1)
         check_count("capacity", self.capacity, 1)
+        if self.kv_bytes_per_token is not None:
+            check_real("kv_bytes_per_token", self.kv_bytes_per_token, 1, 1e12)
         if self.gpus is not None:
             check_count("gpus", self.gpus, 1)
         if not isinstance(self.cache_answers, bool):
@@ -68,8 +72,7 @@ class Hardware:
     @classmethod
     def load(cls, source: str | os.PathLike[str]) -> Self:
         """A preset by its name, such as `"llama-70b-h100x4"`, or a TOML file that sets any of the fields."""
-        is_preset = isinstance(source, str) and source.lower() in preset_names()
-        path = _PRESETS / f"{str(source).lower()}.toml" if is_preset else Path(source)
+        path = _PRESETS / f"{str(source).lower()}.toml" if is_preset(source) else Path(source)
         try:
             with path.open(encoding="utf-8-sig") as file:
                 text = file.read(_LONGEST_FILE + 1)
@@ -90,6 +93,10 @@ class Hardware:
 
 def preset_names() -> list[str]:
     return sorted(path.stem for path in _PRESETS.glob("*.toml"))
+
+
+def is_preset(source: object) -> bool:
+    return isinstance(source, str) and source.lower() in preset_names()
 
 
 def as_hardware(hardware: object) -> Hardware:

@@ -58,7 +58,7 @@ def simulate(
     if not isinstance(target, Target | None):
         raise TypeError(f"target must be a Target, not {target!r}")
     if host_capacity := check_count("host_capacity", host_capacity, 0):
-        check_capacity(trace, host_capacity)
+        check_capacity(trace, host_capacity, "host capacity")
     routers = check_count("routers", routers, 1, MAX_ROUTERS)
     fleet = build_fleet(
         policy=policy,

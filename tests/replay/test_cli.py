@@ -175,6 +175,11 @@ def test_a_flag_overrides_its_part_of_a_preset(run, trace):
     assert output["results"][0]["capacity"] == output["hardware"]["capacity"] < 10**6
 
 
+def test_a_preset_knows_the_bytes_of_its_tokens(run, trace):
+    arguments = ("simulate", trace, "--hardware", "llama-8b-h100", "--host-capacity", "128GiB", "--json")
+    assert run(*arguments)["results"][0]["host_capacity"] == 2**20
+
+
 def test_sessions_a_closed_loop_and_a_target(run, trace):
     arguments = ("simulate", trace, "--sessions", "30", "--session-rate", "2", "--closed-loop", "--target", "ttft=0.1s")
     (result,) = run(*arguments, "--json")["results"]
@@ -275,6 +280,8 @@ def test_progress_is_shown_on_a_terminal(monkeypatch, trace):
     monkeypatch.setattr(sys, "stderr", Terminal())
     assert main(["simulate", trace]) == 0
     assert "0%|" in sys.stderr.getvalue()
+    assert main(["plan", trace, "--target", "ttft=9s"]) == 0
+    assert "least_delay, 1 worker: 100.0% within the target" in sys.stderr.getvalue()
 
 
 def test_python_m_reads_gzip_from_standard_input():

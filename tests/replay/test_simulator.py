@@ -1,4 +1,5 @@
 import gc
+import json
 import math
 import random
 from dataclasses import replace
@@ -355,6 +356,7 @@ def test_adaptive_is_told_how_each_turn_ended(monkeypatch):
 
 def test_a_resized_pool_keeps_the_capacity_of_each_kind_of_hardware(tmp_path):
     (tmp_path / "small.toml").write_text("capacity = 50")
-    kinds = [{}, {"simulated_hardware": str(tmp_path / "small.toml")}]
-    config = {"workers": [{"url": f"http://{n}", "metadata": kind} for n, kind in enumerate(kinds)]}
+    config = tmp_path / "fleet.json"  # which names the other file by a path from its own folder
+    workers = [{"url": "http://a"}, {"url": "http://b", "metadata": {"simulated_hardware": "small.toml"}}]
+    config.write_text(json.dumps({"workers": workers}))
     assert serve(prompts(*((5 * n, 50 * n, 100, 1) for n in range(4))), config=config, workers=4).rejected == 2

@@ -21,10 +21,10 @@ def is_optimal(eviction: object) -> bool:
     return isinstance(eviction, str) and re.sub("[-_]", "", eviction.lower()) == "optimal"
 
 
-def check_capacity(trace: Trace, capacity: object) -> int:
-    tokens = check_count("capacity", capacity, 0)
+def check_capacity(trace: Trace, capacity: object, name: str = "capacity") -> int:
+    tokens = check_count(name, capacity, 0)
     if tokens < trace.block_size:
-        raise ValueError(f"a capacity of {tokens} tokens is less than one of the trace's blocks ({trace.block_size})")
+        raise ValueError(f"a {name} of {tokens} tokens is less than one of the trace's blocks ({trace.block_size})")
     return tokens
 
 

@@ -5,12 +5,13 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from radixlib import ConfigError, Role, Router, RoutingPolicySpec, Worker
 from radixlib.replay._common.checks import check_count, check_real
 from radixlib.replay._common.runs import label_of
-from radixlib.replay.hardware import Hardware, as_hardware, scaled
+from radixlib.replay.hardware import Hardware, as_hardware, is_preset, scaled
 
 Config: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -77,8 +78,8 @@ def build_fleet(
         names = ", ".join(sorted(map(repr, models)))
         raise ConfigError(f"a simulation serves one model, and the configuration has workers for {names}")
 
-    prefill = [_member(worker, hardware) for worker in listed if worker.role != "decode"]
-    decode = [_member(worker, hardware) for worker in listed if worker.role == "decode"]
+    prefill = [_member(worker, hardware, config) for worker in listed if worker.role != "decode"]
+    decode = [_member(worker, hardware, config) for worker in listed if worker.role == "decode"]
     if workers is not None or not listed:
         count = check_count("workers", DEFAULT_WORKERS if workers is None else workers, 1, MAX_WORKERS)
         prefill = _pool("worker", count, like=prefill or decode or [Member("", hardware)])
@@ -96,7 +97,7 @@ def build_fleet(
 
 
 def listed_hardware(config: Config | None, hardware: Hardware) -> list[Hardware]:
-    return [_member(worker, hardware).hardware for worker in _listed(config)]
+    return [_member(worker, hardware, config).hardware for worker in _listed(config)]
 
 
 def lists_split_pools(config: Config | None) -> bool:
@@ -107,9 +108,12 @@ def _listed(config: Config | None) -> tuple[Worker, ...]:
     return () if config is None else Router.from_config(config).workers
 
 
-def _member(worker: Worker, hardware: Hardware) -> Member:
+def _member(worker: Worker, hardware: Hardware, config: Config | None) -> Member:
+    own = worker.metadata.get("simulated_hardware", hardware)
+    if isinstance(own, str) and not is_preset(own) and isinstance(config, str | os.PathLike):
+        own = Path(config).parent / own
     try:
-        hardware = as_hardware(worker.metadata.get("simulated_hardware", hardware))
+        hardware = as_hardware(own)
         hardware = scaled(hardware, check_real("simulated_speed", worker.metadata.get("simulated_speed", 1), 1e-3, 1e3))
     except (TypeError, ValueError, ConfigError) as error:
         raise ConfigError(f"worker {worker.url!r}: {error}") from error
