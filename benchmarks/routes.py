@@ -9,8 +9,8 @@ from benchmarks.workloads import OPEN_ROUTES_PER_WORKER, ROUTER_WORKERS, WORKER_
 from radixlib import Route, Router
 
 
-def make_router(workers: int = ROUTER_WORKERS) -> Router:
-    router = Router(seed=0)
+def make_router(workers: int = ROUTER_WORKERS, replica: str | None = None) -> Router:
+    router = Router(seed=0, replica=replica)
     for number in range(workers):
         router.add_worker(f"http://worker-{number}:8000", capacity=WORKER_CAPACITY)
     return router

@@ -75,6 +75,28 @@ def router_namespaces() -> Steps:
     return (router.route(prompt, namespace=f"tenant-{step}").release() for step, prompt in enumerate(_new_prompts()))
 
 
+def short_prompts() -> Steps:
+    """The gateway's default flags, whose index matches each character. Each prompt adds a node for a few of them."""
+    router = Router.from_args(["--worker-urls", *(f"http://worker-{number}:8000" for number in range(8))])
+    return (router.route(f"Classify the sentiment of review #{step}").release() for step in itertools.count())
+
+
+def untaken_updates() -> Steps:
+    router = make_router(8, replica="a")
+    for step, prompt in enumerate(_new_prompts()):
+        yield router.route(prompt).release()
+        router.remember(f"response-{step}", "http://worker-0:8000")
+
+
+def replica_lives() -> Steps:
+    """Each peer dies with a route open."""
+    listener = make_router(1)
+    for prompt in _new_prompts():
+        peer = make_router(1, replica="a")
+        with peer.route(prompt):
+            yield listener.apply_updates(peer.take_updates())
+
+
 def sticky_keys() -> Steps:
     router = Router("manual")
     for name in "ab":
@@ -123,6 +145,9 @@ SOAKS = {
         Soak(sessions, "Cache: a session opened and another released", 1_000_000),
         Soak(router_churn, "Router: long prompts recorded and trimmed", 120_000),
         Soak(router_namespaces, "Router: a new namespace", 1_000_000),
+        Soak(short_prompts, "Router: a short templated prompt, under the default flags", 3_000_000),
+        Soak(untaken_updates, "Replica: a route and a response id, with nobody taking its updates", 1_500_000),
+        Soak(replica_lives, "Replica: a peer that starts and dies", 100_000),
         Soak(sticky_keys, "Router: a new sticky key", 1_000_000),
         Soak(model_names, "Router: a new model name on shared workers", 1_000_000),
         Soak(model_pools, "Router: a model's pool added and another removed", 100_000),

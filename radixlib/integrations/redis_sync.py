@@ -165,7 +165,8 @@ class _Reader:
         self._router, self._redis = router, client
         self._stream, self._snapshot, self._turn = (_key_of(key, part) for part in ("updates", "snapshot", "turn"))
         self._is_in_step = False
-        self._read_to: bytes | None = None
+        self._is_snapshot_lost = False
+        self._read_to: bytes | None = None  # the last entry that was read
         self._snapshot_at = BEGINNING  # the last entry that the stored snapshot covers
         self._bytes_at_snapshot = 0
         self._loaded_urls: set[str] = set()
@@ -179,7 +180,8 @@ class _Reader:
         was_in_step, self._is_in_step = self._is_in_step, False
         must_load = not was_in_step or self._has_gained_workers()
         if must_load:
-            self._load_snapshot()
+            had_read = self._read_to not in (None, BEGINNING)
+            self._is_snapshot_lost |= not self._load_snapshot() and had_read and not was_in_step
         block = BLOCK_MILLISECONDS if self.is_warm.is_set() and not must_load else None
         reply = self._redis.xread({self._stream: self._read_to}, count=ENTRIES_PER_READ, block=block)
         entries = reply[0][1] if reply else []
@@ -188,7 +190,8 @@ class _Reader:
         has_more = len(entries) == ENTRIES_PER_READ
         if not has_more:
             self.is_warm.set()
-            self._store_snapshot_if_due()
+            if self._is_snapshot_due():
+                self._store_snapshot()
         self._is_in_step = True
         return has_more
 
@@ -199,13 +202,15 @@ class _Reader:
         self._next_look_at_workers = now + RETRY_INTERVAL
         return any(worker.url not in self._loaded_urls for worker in self._router.workers)
 
-    def _load_snapshot(self) -> None:
+    def _load_snapshot(self) -> bool:
+        """Returns whether there is one."""
         urls = {worker.url for worker in self._router.workers}
         position, snapshot = self._redis.hmget(self._snapshot, "position", "updates")
         self._apply(snapshot or b"")
         self._loaded_urls, self._snapshot_at, self._bytes_at_snapshot = urls, position or BEGINNING, self.read_bytes
         # This may be another server than before, with other entry ids. Reading an entry twice is harmless.
         self._read_to = min(self._read_to or self._snapshot_at, self._snapshot_at, key=_order_of)
+        return snapshot is not None
 
     def _apply(self, updates: bytes) -> None:
         self.read_bytes += len(updates)
@@ -216,23 +221,25 @@ class _Reader:
                 logger.warning("replica %r skips updates that it cannot read: %s", self._router.replica, error)
             self.damaged += 1
 
-    def _store_snapshot_if_due(self) -> None:
-        is_large = self.read_bytes - self._bytes_at_snapshot >= SNAPSHOT_AFTER_BYTES
-        if self._read_to == self._snapshot_at or not (is_large or time.monotonic() >= self._next_snapshot):
-            return
-        stored_at = self._redis.hget(self._snapshot, "position") or BEGINNING
-        if stored_at in (self._snapshot_at, BEGINNING):  # or else another replica has just stored one
-            if not self._redis.set(self._turn, self._router.replica, nx=True, px=int(1000 * TIMEOUT)):
-                return
-            with self._redis.pipeline() as transaction:
-                transaction.hset(
-                    self._snapshot, mapping={"position": self._read_to, "updates": self._router.snapshot()}
-                )
-                # The stream keeps what followed the snapshot before, for replicas that are a little behind.
-                transaction.xtrim(self._stream, minid=stored_at, approximate=False)
-                transaction.delete(self._turn)
-                transaction.execute()
-            stored_at = self._read_to
-            self.snapshots += 1
-        self._snapshot_at, self._bytes_at_snapshot = stored_at, self.read_bytes
+    def _is_snapshot_due(self) -> bool:
+        if self._is_snapshot_lost or self.read_bytes - self._bytes_at_snapshot >= SNAPSHOT_AFTER_BYTES:
+            return True
+        return self._read_to != self._snapshot_at and time.monotonic() >= self._next_snapshot
+
+    def _store_snapshot(self) -> None:
+        """Unless another replica has just stored one, or is about to."""
+        self._is_snapshot_lost, self._bytes_at_snapshot = False, self.read_bytes
         self._next_snapshot = time.monotonic() + SNAPSHOT_INTERVAL
+        known_at, self._snapshot_at = self._snapshot_at, self._redis.hget(self._snapshot, "position") or BEGINNING
+        if self._snapshot_at not in (known_at, BEGINNING):
+            return
+        if not self._redis.set(self._turn, self._router.replica, nx=True, px=int(1000 * TIMEOUT)):
+            return
+        with self._redis.pipeline() as transaction:
+            transaction.hset(self._snapshot, mapping={"position": self._read_to, "updates": self._router.snapshot()})
+            # The stream keeps what followed the snapshot before, for replicas that are a little behind.
+            transaction.xtrim(self._stream, minid=self._snapshot_at, approximate=False)
+            transaction.delete(self._turn)
+            transaction.execute()
+        self._snapshot_at = self._read_to or BEGINNING
+        self.snapshots += 1

@@ -19,8 +19,8 @@ cdef class EventIndex:
 
 What each worker holds in each tier, by its own KV events. A data-parallel rank is a worker of its own.
 
-    One removal removes a block however often it was stored, except on a worker whose events were decoded from vLLM,
-    which removes each copy on its own. `count_copies=True` counts copies on every worker, and False on none.
+    One removal removes a block however often it was stored, except where events decoded from vLLM show a second copy,
+    since vLLM removes each copy on its own. `count_copies=True` counts every store as a copy, and False none.
     """
 
     cdef AnnouncedIndex blocks

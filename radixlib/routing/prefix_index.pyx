@@ -8,6 +8,7 @@ from radixlib._core.mutex cimport Mutex
 from radixlib.routing._index.holdings cimport MAX_WORKERS, Matches, Placement
 from radixlib.routing._index.prompts cimport Prompt
 from radixlib.routing._index.sent cimport SentIndex, overhead_for
+from radixlib.routing._index.sent_check cimport check_sent
 from radixlib.routing._index.worker_numbers cimport WorkerNumbers
 
 from radixlib.errors import RadixError
@@ -112,7 +113,7 @@ Remembers which prompts were sent to which workers, within `max_size` tokens or 
         """Recompute every counter and invariant from the nodes, and raise `RadixError` on a mismatch."""
         enter(self)
         try:
-            self.sent.check()
+            check_sent(self.sent)
         finally:
             leave(self)
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 from radixlib._core.arguments import check_int
 from radixlib._core.event_types import KVEvent
 from radixlib._types import Namespace, Role, Tokens
+from radixlib.routing._fleet import census, membership
 from radixlib.routing._fleet.dispatch import Dispatcher
 from radixlib.routing._fleet.fleet import Fleet
 from radixlib.routing._fleet.worker import Worker
@@ -142,11 +143,11 @@ class Router(Dispatcher):
         Workers without a `model` serve every model that has none of its own. At `max_load` open routes, a worker
         is not eligible.
         """
-        return self._fleet.add_worker(url, role, model, capacity, bootstrap_port, metadata, max_load)
+        return membership.add_worker(self._fleet, url, role, model, capacity, bootstrap_port, metadata, max_load)
 
     def remove_worker(self, url: str | Worker) -> Worker:
         """Send it nothing more, and forget what it holds. It is returned, and has drained when its `load` is 0."""
-        return self._fleet.remove_worker(url)
+        return membership.remove_worker(self._fleet, url)
 
     def set_healthy(self, url: str | Worker, healthy: bool) -> None:
         """Take a worker out of the choice, or put it back. What it holds is remembered."""
@@ -231,11 +232,11 @@ class Router(Dispatcher):
 
     def stats(self) -> RouterStats:
         """Counts of workers, load and traffic."""
-        return RouterStats(**self._fleet.stats())
+        return RouterStats(**census.stats(self._fleet))
 
     def worker_stats(self) -> list[WorkerStats]:
         """The state and totals of each worker at one instant, in the order of `workers`."""
-        return [WorkerStats(**row) for row in self._fleet.worker_stats()]
+        return [WorkerStats(**row) for row in census.worker_stats(self._fleet)]
 
     def now(self) -> float:
         """The router's time in seconds: that of its `clock`, except that it never steps back."""
@@ -243,7 +244,7 @@ class Router(Dispatcher):
 
     def check(self) -> None:
         """Recompute every counter and invariant, and raise `RadixError` on a mismatch."""
-        self._fleet.check()
+        census.check(self._fleet)
 
     def _held_and_unused(self, url: str | Worker, before: float, wanted: int) -> tuple[int, int]:
         """The tokens that a worker holds, and those of them last used before a time, counted up to about `wanted`."""

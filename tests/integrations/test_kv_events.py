@@ -115,19 +115,30 @@ def test_an_unknown_medium_is_named():
 
 
 def test_copies_are_counted_for_vllm_and_not_for_sglang_in_one_index():
-    index = EventIndex()
+    index, lengths = EventIndex(), {}
     for version in VERSIONS:
-        events = decode_batch((SAMPLES / version / "00-int-stored-root.msgpack").read_bytes()).events
-        index.apply(version, [*events, *events, BlockRemoved(events[0].block_hashes)])
-    assert index.match([1, 200, 70000, 151643]) == {"vllm-0.10.1": 4, "vllm-0.35.0": 4}
+        paths = sorted((SAMPLES / version).glob("0[01]-int-stored-*.msgpack"))
+        root, child = (decode_batch(path.read_bytes()).events for path in paths)
+        index.apply(version, [*root, *child, *child, BlockRemoved(child[0].block_hashes)])
+        prompt = [token for event in root + child for token in event.token_ids]
+        lengths[version] = len(prompt) - index.match(prompt)[version]
+    assert [version for version, lost in lengths.items() if not lost] == ["vllm-0.10.1", "vllm-0.35.0"]
 
 
 @pytest.mark.parametrize(
     "block_hash, more, is_counted", [(2**63, [], True), (b"h" * 32, [], True), (1, [None], True), (-1, [], False)]
 )
 def test_vllms_arrays_are_told_from_sglangs(block_hash, more, is_counted):
-    event = ["BlockStored", [block_hash], None, TOKENS[:4], 4, None, "GPU", *more]
-    assert bool(index_of(event, event, ["BlockRemoved", [block_hash], "GPU"]).match(TOKENS)) == is_counted
+    root = ["BlockStored", [7], None, TOKENS[:4], 4, None, "GPU"]
+    child = ["BlockStored", [block_hash], 7, TOKENS[4:], 4, None, "GPU", *more]
+    index = index_of(root, child, child, ["BlockRemoved", [block_hash], "GPU"])
+    assert index.match(TOKENS) == {"a": 8 if is_counted else 4}
+
+
+@pytest.mark.parametrize("repeat", [stored(group_idx=0), stored(group_idx=0, medium="CPU")], ids=["hit", "offload"])
+def test_what_vllm_announces_again_without_a_second_copy_goes_with_one_removal(repeat):
+    removal = {"type": "BlockRemoved", "block_hashes": [2, 1], "medium": repeat.get("medium")}
+    assert index_of(repeat, repeat, repeat, removal).stats()["blocks"] == 0
 
 
 def test_what_is_unknown_is_skipped():

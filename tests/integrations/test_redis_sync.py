@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.integrations.manual import sample_that_needs
 from tests.integrations.redis_server import PATIENCE, RedisServer, until
 from tests.routing.fleets import fleet, matches, tokens, warm
 
@@ -110,6 +111,31 @@ def test_damaged_entries_are_skipped_counted_and_logged_once(server, join, caplo
     until(lambda: matches(two, tokens(1, 640)))
     assert sync.stats()["damaged"] == 2
     assert sum("replica '2' skips" in message for message in warnings_in(caplog)) == 1
+
+
+def test_workers_that_are_added_just_after_the_start_are_warmed_too(join):
+    one, sync = join("1")
+    warm(one, "c", tokens(1, 640))
+    sync.close()
+    two, _ = join("2", urls="a")
+    two.add_worker("c")
+    until(lambda: matches(two, tokens(1, 640)))
+
+
+def test_a_snapshot_is_stored_at_once_when_redis_comes_back_empty(server, join, monkeypatch):
+    monkeypatch.setattr(redis_sync, "SNAPSHOT_INTERVAL", 10 * PATIENCE)
+    one, sync = join("1")
+    warm(one, "c", tokens(1, 640))
+    until(lambda: 0 < sync.stats()["sent_bytes"] == sync.stats()["read_bytes"])
+    server.kill()
+    server.start()
+    until(lambda: server.client.exists(SNAPSHOT))
+    assert matches(join("2")[0], tokens(1, 640)) == {"c": 640}
+
+
+def test_the_sample_in_the_manual(server):
+    exec(sample_that_needs("Redis").replace("redis://127.0.0.1:6379/0", server.url), {})
+    assert server.client.xlen(STREAM) > 0
 
 
 def test_a_wrong_password_is_an_outage_that_does_not_show_it(server, join, caplog):

@@ -56,6 +56,7 @@ cdef class Fleet(Guard):
 
     # `enter`, and then follow any change of policy.
     cdef int enter_bound(self) except -1
+    cdef list pools(self)
     cdef Worker find(self, object url)
     # A removed worker has one route fewer.
     cdef void note_drained(self, Worker worker) noexcept

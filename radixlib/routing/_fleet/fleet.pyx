@@ -1,4 +1,4 @@
-"""A router's workers: joining, leaving, health, reports and events, and the pools that they form."""
+"""A router's state, and what it is told about its workers: health, limits, reports and events."""
 
 cimport cython
 from libc.math cimport llround
@@ -7,23 +7,9 @@ from libc.stdint cimport uint64_t
 from radixlib._core.arguments cimport brief, check_flag, check_number
 from radixlib._core.event_types cimport check_events
 from radixlib.routing._fleet.adapters cimport check_adapters
-from radixlib.routing._fleet.circuit cimport HALF_OPEN, OPEN, BreakerRule
-from radixlib.routing._fleet.pool cimport notify
-from radixlib.routing._fleet.worker cimport (
-    DECODE,
-    REGULAR,
-    Report,
-    check_capacity,
-    check_max_load,
-    check_url,
-    new_worker,
-    role_name,
-)
+from radixlib.routing._fleet.circuit cimport BreakerRule
+from radixlib.routing._fleet.worker cimport Report, check_capacity, check_max_load, check_url, role_name
 from radixlib.routing._index.announced cimport read_copies
-from radixlib.routing._index.holdings cimport MAX_WORKERS
-from radixlib.routing._index.pool_index cimport PoolIndex
-
-from radixlib.errors import RadixError
 
 
 cdef int64_t MAX_REPORTED_TOKENS = 1LL << 40
@@ -86,13 +72,22 @@ cdef class Fleet(Guard):
             with cython.critical_section(self.policies):
                 revision = self.policies.revision
             if revision is not self.revision:
-                for pool in pools_of(self):
+                for pool in self.pools():
                     pool.bind(self.policies._binding(pool.model, role_name(pool.role), pool.policy))
                 self.revision = revision
         except BaseException:
             self.leave()
             raise
         return 0
+
+    cdef list pools(self):
+        cdef Deployment deployment
+        return [
+            pool
+            for deployment in self.deployments.values()
+            for pool in (deployment.prompt_pool, deployment.decode_pool)
+            if pool is not None
+        ]
 
     cdef Worker find(self, object url):
         worker = self.workers.get(url)
@@ -103,35 +98,6 @@ cdef class Fleet(Guard):
     cdef void note_drained(self, Worker worker) noexcept:
         if not worker.open_routes:
             self.draining.discard(worker)
-
-    def add_worker(self, url, role, model, capacity, bootstrap_port, metadata, max_load):
-        cdef Worker worker = new_worker(self, check_url(url, "url"), role, model, capacity, bootstrap_port, metadata)
-        cdef Worker replaced
-        worker.route_limit = check_max_load(max_load)
-        self.enter_bound()
-        try:
-            replaced = self.workers.get(worker.url)
-            if replaced is None and len(self.workers) >= MAX_WORKERS:
-                raise ValueError(f"url {brief(url)} is one more than the limit of {MAX_WORKERS:,} workers")
-            join(self, worker, replaced)
-        finally:
-            self.leave()
-        return worker
-
-    def remove_worker(self, url):
-        url = check_url(url, "url")
-        self.enter()
-        try:
-            worker = self.find(url)
-            pool = retire(self, worker)
-            del self.workers[url]
-            self.by_digest.pop((<Worker>worker).digest, None)
-            # Python code can be interrupted, so it runs only once the fleet is whole again.
-            self.policies._worker_left(worker.model)
-            notify(pool.policy.on_worker_removed, worker)
-        finally:
-            self.leave()
-        return worker
 
     def worker(self, url):
         url = check_url(url, "url")
@@ -259,201 +225,3 @@ cdef class Fleet(Guard):
             (<Pool>worker.pool).apply_events(worker, checked)
         finally:
             self.leave()
-
-    def stats(self):
-        cdef Py_ssize_t healthy = 0, available = 0, open_circuits = 0, half_open_circuits = 0
-        cdef Py_ssize_t[3] by_role = [0, 0, 0]
-        cdef int64_t pending_tokens = 0, index_size = 0
-        cdef Worker worker
-        cdef Pool pool
-        self.enter_bound()
-        try:
-            for pool in pools_of(self):
-                pool.review()
-                by_role[<int>pool.role] += pool.size
-                available += count_available(pool)
-                index_size += pool.index.size()
-            for worker in self.workers.values():
-                healthy += worker.is_healthy
-                open_circuits += worker.breaker.circuit == OPEN
-                half_open_circuits += worker.breaker.circuit == HALF_OPEN
-                pending_tokens += worker.prefill_work
-            for worker in self.draining:
-                pending_tokens += worker.prefill_work
-            return dict(
-                self.totals,
-                workers=len(self.workers),
-                regular_workers=by_role[0],
-                prefill_workers=by_role[1],
-                decode_workers=by_role[2],
-                healthy_workers=healthy,
-                available_workers=available,
-                draining_workers=len(self.draining),
-                open_circuits=open_circuits,
-                half_open_circuits=half_open_circuits,
-                models=len(self.deployments),
-                pending_tokens=pending_tokens,
-                index_size=index_size,
-            )
-        finally:
-            self.leave()
-
-    def worker_stats(self):
-        cdef Worker worker
-        self.enter_bound()
-        try:
-            return [
-                dict(
-                    worker.traffic,
-                    worker=worker,
-                    state=worker.state_now(),
-                    load=worker.open_routes,
-                    pending_tokens=worker.prefill_work,
-                    speed=(<Pool>worker.pool).forecast.speed_of(worker),
-                    expected_wait=(<Pool>worker.pool).forecast.wait(worker, self.now),
-                )
-                for worker in self.workers.values()
-            ]
-        finally:
-            self.leave()
-
-    def check(self):
-        cdef int64_t load = 0
-        cdef Worker worker
-        cdef Pool pool
-        self.enter()
-        try:
-            for pool in pools_of(self):
-                check_pool(pool)
-                load += pool.open_routes
-            for worker in self.draining:
-                load += worker.open_routes
-            if load != self.totals.load:
-                raise RadixError(f"the router counts a load of {self.totals.load}, but its workers have {load}")
-        finally:
-            self.leave()
-
-
-cdef list pools_of(Fleet fleet):
-    cdef Deployment deployment
-    return [
-        pool
-        for deployment in fleet.deployments.values()
-        for pool in (deployment.prompt_pool, deployment.decode_pool)
-        if pool is not None
-    ]
-
-
-cdef Py_ssize_t count_available(Pool pool) noexcept:
-    cdef Py_ssize_t count = pool.candidate_count
-    if not count:
-        pool.ignore_backoff(True)
-        count = pool.candidate_count
-        pool.ignore_backoff(False)
-    return count
-
-
-cdef int join(Fleet fleet, Worker worker, Worker replaced) except -1:
-    cdef Deployment deployment = fleet.deployments.get(worker.model)
-    cdef bint is_split = worker.kind != REGULAR
-    if deployment is not None and deployment.is_split != is_split:
-        if replaced is None or replaced.model != worker.model or size_of(deployment) > 1:
-            raise ValueError(
-                f"role {role_name(worker.kind)!r} does not fit model {worker.model!r}, whose workers are "
-                f"{'split into prefill and decode' if deployment.is_split else 'regular'}"
-            )
-        deployment = None
-    if deployment is None:
-        deployment = Deployment()
-        deployment.is_split = is_split
-    cdef Pool pool = deployment.decode_pool if worker.kind == DECODE else deployment.prompt_pool
-    if pool is None:
-        pool = Pool()
-        pool.guard, pool.settings, pool.role, pool.model = fleet, fleet.settings, worker.kind, worker.model
-        pool.index = PoolIndex(fleet.settings.chars_per_token, fleet.settings.event_copies)
-        pool.bind(fleet.policies._binding(worker.model, role_name(worker.kind), None))
-    if replaced is None:
-        pool.add(worker)
-    else:
-        replace(fleet, replaced, pool, worker)
-    if worker.kind == DECODE:
-        deployment.decode_pool = pool
-    else:
-        deployment.prompt_pool = pool
-    fleet.deployments[worker.model] = deployment
-    fleet.workers[worker.url] = fleet.by_digest[worker.digest] = worker
-    fleet.policies._worker_joined(worker.model)
-    if replaced is not None:
-        fleet.policies._worker_left(replaced.model)
-    return 0
-
-
-cdef int replace(Fleet fleet, Worker old, Pool pool, Worker worker) except -1:
-    """The newcomer joins before the old worker leaves, so that a refusal changes nothing.
-
-    Policies hear of the two in the other order, since one that keeps its state by URL would forget the newcomer.
-    """
-    cdef Binding policy = (<Pool>old.pool).policy
-    notify(policy.on_worker_removed, old)
-    try:
-        pool.add(worker)
-        retire(fleet, old)
-    except BaseException:
-        if worker.pool is not None:
-            pool.remove(worker)
-            notify(pool.policy.on_worker_removed, worker)
-        notify(policy.on_worker_added, old)
-        raise
-    return 0
-
-
-cdef Pool retire(Fleet fleet, Worker worker):
-    """Take a worker out of its pool, which is returned."""
-    cdef Pool pool = <Pool>worker.pool
-    cdef Deployment deployment = fleet.deployments[worker.model]
-    pool.remove(worker)
-    if worker.open_routes:
-        fleet.draining.add(worker)
-    if not pool.size:
-        if deployment.prompt_pool is pool:
-            deployment.prompt_pool = None
-        elif deployment.decode_pool is pool:
-            deployment.decode_pool = None
-        if not size_of(deployment):
-            del fleet.deployments[worker.model]
-    return pool
-
-
-cdef Py_ssize_t size_of(Deployment deployment) noexcept:
-    cdef Py_ssize_t size = deployment.prompt_pool.size if deployment.prompt_pool is not None else 0
-    return size + (deployment.decode_pool.size if deployment.decode_pool is not None else 0)
-
-
-cdef int check_pool(Pool pool) except -1:
-    cdef int64_t size = 0, candidates = 0, open_routes = 0, prefills = 0
-    cdef Worker worker
-    for worker in pool.slots:
-        if worker is not None:
-            size += 1
-            candidates += worker.is_candidate
-            open_routes += worker.open_routes
-            prefills += worker.prefills
-            check_prefills(worker)
-    if (size, candidates, open_routes, prefills) != (pool.size, pool.candidate_count, pool.open_routes, pool.prefills):
-        raise RadixError(f"the {role_name(pool.role)} pool of model {pool.model!r} miscounts its workers or routes")
-    return pool.index.check()
-
-
-cdef int check_prefills(Worker worker) except -1:
-    cdef const Charge* charge = worker.first_prefill
-    cdef int64_t count = 0, work = 0, awaited_work = 0
-    cdef bint is_awaited = False
-    while charge != NULL:
-        is_awaited |= charge == worker.awaited
-        count += 1
-        work += charge.uncached
-        awaited_work += charge.uncached if is_awaited else 0
-        charge = charge.newer
-    if (count, work, awaited_work) != (worker.prefills, worker.prefill_work, worker.awaited_work):
-        raise RadixError(f"worker {worker.url!r} miscounts its prefills")
-    return 0

@@ -1,4 +1,4 @@
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int32_t, uint64_t
 
 from radixlib._core.kernels cimport mix
 from radixlib._core.mutex cimport Mutex
@@ -23,6 +23,8 @@ cdef class Guard:
     cdef Deferred deferred
     cdef Deferred alarm    # runs in each call from `alarm_at` on, until it moves that
     cdef double alarm_at
+    cdef int32_t other_replicas  # that have been heard from lately
+    cdef int32_t replica_rank    # how many of them come before this one, in an order that all agree on
 
     # Takes the mutex, reads the clock and runs what was deferred.
     cdef int enter(self) except -1

@@ -4,6 +4,7 @@ from libc.stdint cimport int32_t, int64_t
 from radixlib.routing._fleet.circuit cimport BreakerRule, Outcome
 from radixlib.routing._fleet.forecast cimport Forecast
 from radixlib.routing._fleet.guard cimport Guard
+from radixlib.routing._fleet.share cimport Share
 from radixlib.routing._fleet.sticky_keys cimport StickyKeys
 from radixlib.routing._fleet.worker cimport Charge, Role, Worker
 from radixlib.routing._index.announced cimport Copies
@@ -17,7 +18,7 @@ cdef struct Settings:
     BreakerRule breaker
     Copies event_copies
     double adapter_load_time
-    bint draws_ties  # other routers see the same state, so equal choices are drawn at random
+    bint draws_ties  # other routers see the same state, so close choices go by the `Share`, and then by lot
 
 
 # The request that is being routed. Its router reuses it from call to call.
@@ -103,6 +104,7 @@ cdef class Pool:
     cdef Selector selector     # the policy's
     cdef PoolIndex index
     cdef Forecast forecast
+    cdef Share share
 
     cdef int bind(self, Binding policy) except -1
     cdef int add(self, Worker worker) except -1

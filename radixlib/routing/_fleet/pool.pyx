@@ -66,6 +66,8 @@ cdef class Selector:
         cdef Worker best = None, worker
         cdef double least = INFINITY, score
         self.prepare(pool, request)
+        if pool.settings.draws_ties:
+            return draw_among_best(self, pool, request)
         for candidate in pool.candidates():
             worker = <Worker>candidate
             score = self.score(pool, request, worker)
@@ -97,7 +99,7 @@ cdef class Binding:
 cdef class Pool:
     def __cinit__(self):
         self.slots, self.vacant = [], []
-        self.forecast = Forecast()
+        self.forecast, self.share = Forecast(), Share()
         self.next_review = INFINITY
 
     def _speed_of(self, Worker worker not None):
@@ -140,6 +142,7 @@ cdef class Pool:
             raise
         self.slots[self.vacant.pop()] = worker
         self.size += 1
+        self.share.workers = None
         self.forecast.resize(self.size)
         self.update(worker)
         return 0
@@ -152,6 +155,7 @@ cdef class Pool:
         self.update(worker)
         self.slots[worker.slot] = None
         self.size -= 1
+        self.share.workers = None
         self.forecast.resize(self.size)
         self.forecast.forget(worker)
         self.open_routes -= worker.open_routes
@@ -318,6 +322,23 @@ cdef class Pool:
         breaker_end(&worker.breaker, charge.epoch)
         breaker_judge(&worker.breaker, &self.settings.breaker, charge.epoch, outcome, self.guard.now)
         self.update(worker)
+
+
+cdef Worker draw_among_best(Selector selector, Pool pool, Request request):
+    cdef Worker best = None, worker
+    cdef double least = INFINITY, score
+    cdef Py_ssize_t equals = 0
+    pool.share.deal(pool.guard, pool.slots)
+    for candidate in pool.candidates():
+        worker = <Worker>candidate
+        score = selector.score(pool, request, worker)
+        if best is None or score < least or (score == least and worker.is_in_share > best.is_in_share):
+            best, least, equals = worker, score, 1
+        elif score == least and worker.is_in_share == best.is_in_share:
+            equals += 1
+            if pool.guard.random_below(equals) == 0:
+                best = worker
+    return best
 
 
 cdef inline bint is_trusted(Pool pool, Worker worker) noexcept:

@@ -26,4 +26,6 @@ cdef class StickyKeys:
     cdef Assignment find(self, uint64_t key, double now)
     # The key's assignment, which is now the most recently used. A new one has no worker yet.
     cdef Assignment use(self, uint64_t key, double now)
+    # The same, except that a known one is left as it is, and a new one is the least recently used. None without room.
+    cdef Assignment restore(self, uint64_t key, double used_at)
     cdef int assign(self, Assignment assignment, Worker home, Worker standby, uint32_t moves) except -1

@@ -42,6 +42,14 @@ cdef class StickyKeys:
             self.assign(oldest, None, None, 0)
         return assignment
 
+    cdef Assignment restore(self, uint64_t key, double used_at):
+        cdef Assignment assignment = self.assignments.get(key)
+        if assignment is None and len(self.assignments) < self.max_keys:
+            assignment = self.assignments[key] = Assignment()
+            assignment.key, assignment.used_at = key, used_at
+            self.assignments.move_to_end(key, last=False)
+        return assignment
+
     cdef int assign(self, Assignment assignment, Worker home, Worker standby, uint32_t moves) except -1:
         count(self, assignment, -1)
         assignment.home, assignment.standby, assignment.moves = home, standby, moves

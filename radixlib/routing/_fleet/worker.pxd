@@ -81,6 +81,7 @@ cdef class Worker:
     cdef bint is_excluded        # by the request that is being routed
     cdef bint is_pinned          # by that request
     cdef bint is_candidate
+    cdef bint is_in_share        # see `Share`
     cdef Breaker breaker
     cdef Backoff backoff
     cdef Traffic traffic

@@ -1,7 +1,8 @@
 cimport cython
-from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint32_t
 
 from radixlib.routing._index.block_runs cimport Runs
+from radixlib.routing._index.block_table cimport BlockTable
 from radixlib.routing._index.holdings cimport Matches
 
 
@@ -14,21 +15,6 @@ cdef enum Copies:
     BY_ENGINE
     COUNTED
     NOT_COUNTED
-
-
-# Where the block with this hash is: at `index` in a run.
-cdef struct BlockPlace:
-    uint64_t hash
-    int32_t run  # 0 in an empty bucket
-    int32_t index
-
-
-# One worker's blocks by the engine's hash: linear probing, at most five eighths full. All zeros is the empty table.
-cdef struct BlockTable:
-    BlockPlace* buckets
-    size_t capacity
-    size_t size
-    int shift
 
 
 cdef struct AnnouncedWorker:

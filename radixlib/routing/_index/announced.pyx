@@ -1,13 +1,14 @@
 """What KV events mean: which blocks each worker holds in each tier, and how far a prompt matches them."""
 
 cimport cython
+from libc.stdint cimport uint64_t
 from libc.string cimport memset
 
 from radixlib._core.arguments cimport check_flag
 from radixlib._core.event_types cimport CPU, GPU, NO_GROUP, BlockRemoved, BlockStored, hashes_of, tokens_of
 from radixlib._core.ids cimport MAX_LENGTH
 from radixlib._core.kernels cimport mismatch
-from radixlib._core.memory cimport allocate_zeroed, deallocate
+from radixlib._core.memory cimport deallocate
 from radixlib._core.spans cimport Span
 from radixlib._core.tree cimport ROOT, NodeId, TreeNode
 from radixlib.routing._index.block_runs cimport (
@@ -20,20 +21,17 @@ from radixlib.routing._index.block_runs cimport (
     depth_after,
     hash_of,
 )
+from radixlib.routing._index.block_table cimport (
+    BlockPlace,
+    table_bucket,
+    table_free,
+    table_prefetch,
+    table_remove,
+    table_reserve,
+)
 from radixlib.routing._index.holdings cimport grow_zeroed
 
 from radixlib.errors import RadixError
-
-
-cdef extern from *:
-    """
-    #if defined(__GNUC__)
-    #define rx_prefetch_entry(address) __builtin_prefetch(address, 1)
-    #else
-    #define rx_prefetch_entry(address) ((void)0)
-    #endif
-    """
-    void prefetch_entry "rx_prefetch_entry"(const void* address) noexcept
 
 
 cdef enum:
@@ -272,6 +270,7 @@ cdef int store(AnnouncedIndex index, int32_t worker, BlockStored event) except -
         last = table_bucket(table, event.parent)[0]
         placed = placed and last.run != NO_RUN
 
+    cdef bint is_counted = counts_copies(index, worker, event)
     i = 0
     while i < event.count:
         known = table_bucket(table, hashes[i])[0]
@@ -282,7 +281,7 @@ cdef int store(AnnouncedIndex index, int32_t worker, BlockStored event) except -
                 index.counts.refused += event.count - i
                 return 0
         if known.run != NO_RUN:
-            add_copy(index, &index.runs.records[known.run], known.index, event.tier_index)
+            add_copy(index, &index.runs.records[known.run], known.index, event.tier_index, is_counted)
             last, placed = known, len(event.tokens) != 0
             i += 1
         elif placed:
@@ -340,21 +339,24 @@ cdef Py_ssize_t add_new_blocks(
     for i in range(count):
         last[0] = BlockPlace(hashes[i], number, block_count(run) - count + i)
         table_bucket(table, hashes[i])[0] = last[0]
-        add_copy(index, run, last.index, event.tier_index)
+        add_copy(index, run, last.index, event.tier_index, False)
     return count
 
 
-cdef inline bint counts_copies(AnnouncedIndex index, int32_t worker, int tier) noexcept:
-    """An engine that keeps duplicates on the GPU offloads by hash, so a lower tier has one copy."""
+cdef inline bint counts_copies(AnnouncedIndex index, int32_t worker, BlockStored event) noexcept:
+    """Left to the engine, a repeat counts only where it must be a second copy, or the block would never be forgotten.
+
+    A lower tier has one copy of each hash. And on request, vLLM announces a prefix again, from its start, on each hit.
+    """
     if index.copies == BY_ENGINE:
-        return tier == GPU and index.holders[worker].counts_copies
+        return index.holders[worker].counts_copies and event.tier_index == GPU and event.has_parent
     return index.copies == COUNTED
 
 
-cdef inline void add_copy(AnnouncedIndex index, BlockRun* run, Py_ssize_t place, int tier) noexcept:
+cdef inline void add_copy(AnnouncedIndex index, BlockRun* run, Py_ssize_t place, int tier, bint is_counted) noexcept:
     cdef Block* blocks = blocks_of(run)
     cdef uint32_t copies = blocks[place].copies >> 8 * tier & 0xFF
-    if copies == 0 or (counts_copies(index, run.worker, tier) and copies < 0xFF):
+    if copies == 0 or (is_counted and copies < 0xFF):
         blocks[place].copies += <uint32_t>1 << 8 * tier
     if copies:
         index.counts.repeats += 1
@@ -410,57 +412,3 @@ cdef void forget_tail(AnnouncedIndex index, AnnouncedWorker* holder, RunId numbe
         kept -= 1
         table_remove(&holder.table, hash_of(&blocks_of(run)[kept]))
     index.runs.shorten(number, kept)
-
-
-# The table from an engine's block hashes to their places
-
-
-cdef inline size_t table_home(const BlockTable* table, uint64_t hash) noexcept:
-    return ((hash ^ (hash >> 32)) * 0x9E3779B97F4A7C15ULL) >> table.shift
-
-
-cdef inline BlockPlace* table_bucket(const BlockTable* table, uint64_t hash) noexcept:
-    """The bucket that holds `hash`, or the empty one where it belongs. The table must have buckets."""
-    cdef size_t bucket = table_home(table, hash)
-    while table.buckets[bucket].run and table.buckets[bucket].hash != hash:
-        bucket = (bucket + 1) & (table.capacity - 1)
-    return &table.buckets[bucket]
-
-
-cdef inline void table_prefetch(const BlockTable* table, uint64_t hash) noexcept:
-    prefetch_entry(&table.buckets[table_home(table, hash)])
-
-
-cdef int table_reserve(BlockTable* table, size_t extra) except -1:
-    cdef size_t needed = table.size + extra, bucket
-    if table.capacity and 8 * needed <= 5 * table.capacity:
-        return 0
-    cdef BlockTable larger = BlockTable(NULL, 16, table.size, 60)
-    while 8 * needed > 5 * larger.capacity:
-        larger.capacity *= 2
-        larger.shift -= 1
-    larger.buckets = <BlockPlace*>allocate_zeroed(larger.capacity * sizeof(BlockPlace))
-    for bucket in range(table.capacity):
-        if table.buckets[bucket].run:
-            table_bucket(&larger, table.buckets[bucket].hash)[0] = table.buckets[bucket]
-    deallocate(table.buckets)
-    table[0] = larger
-    return 0
-
-
-cdef void table_remove(BlockTable* table, uint64_t hash) noexcept:
-    """Later entries move back into the hole, so that the table never fills with tombstones."""
-    cdef size_t mask = table.capacity - 1, hole = table_bucket(table, hash) - table.buckets
-    cdef size_t bucket = (hole + 1) & mask
-    while table.buckets[bucket].run:
-        if (bucket - table_home(table, table.buckets[bucket].hash)) & mask >= (bucket - hole) & mask:
-            table.buckets[hole] = table.buckets[bucket]
-            hole = bucket
-        bucket = (bucket + 1) & mask
-    table.buckets[hole].run = 0
-    table.size -= 1
-
-
-cdef void table_free(BlockTable* table) noexcept:
-    deallocate(table.buckets)
-    table[0] = BlockTable(NULL, 0, 0, 0)

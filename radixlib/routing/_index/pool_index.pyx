@@ -8,6 +8,7 @@ from radixlib._core.event_types cimport AllBlocksCleared, BlockRemoved
 from radixlib._core.kernels cimport mix
 from radixlib.routing._index.prompts cimport digest_namespace
 from radixlib.routing._index.sent cimport overhead_for
+from radixlib.routing._index.sent_check cimport check_sent
 
 
 # The tokens or characters that an index keeps for all workers of unknown capacity together.
@@ -153,7 +154,7 @@ cdef class PoolIndex:
 
     cdef int check(self) except -1:
         if self.sent is not None:
-            self.sent.check()
+            check_sent(self.sent)
         if self.announced is not None:
             self.announced.check()
         return 0

@@ -3,7 +3,7 @@ from libc.stdint cimport int32_t, int64_t
 
 from radixlib._core.heap cimport Heap
 from radixlib._core.tree cimport NodeId, Position, Tree
-from radixlib.routing._index.holdings cimport Holding, Holdings, Matches, Placement, SentWorker
+from radixlib.routing._index.holdings cimport Holding, HoldingId, Holdings, Matches, Placement, SentWorker
 from radixlib.routing._index.prompts cimport Symbols
 
 
@@ -41,6 +41,11 @@ cdef class SentIndex:
     # is confirmed, so one that is withdrawn has pushed nothing out. Follow it with `trim_all` or `withdraw`.
     cdef int insert(self, int32_t holder, int64_t stamp, double now, Placement* placement) except -1
 
+    # Adds what the holder lacks of the prompt as the oldest that it has, so trimming takes that first and nothing else
+    # is pushed out. Nothing forgotten may be waiting to be freed.
+    cdef int restore(self, int32_t holder, double used_at) except -1
+    cdef bint has_room(self, int32_t holder) noexcept
+
     # A placement gets one of these two, once. A withdrawal leaves what any other placement covers.
     cdef void confirm(self, int32_t holder, const Placement* placement) noexcept
     cdef void withdraw(self, int32_t holder, const Placement* placement) noexcept
@@ -58,7 +63,6 @@ cdef class SentIndex:
     cdef int64_t overhead(self) noexcept
     cdef double recent_forks(self, NodeId node, int64_t stamp) noexcept
     cdef void add_forks(self, NodeId node, double forks, int64_t stamp) noexcept
-    cdef int check(self) except -1
 
     cdef inline int64_t length_at(self, int32_t depth) noexcept:
         """How much of the located prompt a holding that ends at `depth` on its path covers."""
@@ -71,3 +75,39 @@ cdef class SentIndex:
 
 # What an index of this `max_size` may spend on overhead.
 cdef int64_t overhead_for(double size) noexcept
+
+
+cdef inline int64_t microseconds(double time) noexcept:
+    return <int64_t>max(-1e18, min(1e6 * time, 1e18))
+
+
+cdef inline int32_t start_of(SentIndex index, NodeId node) noexcept:
+    return index.tree.at(node).depth - index.tree.at(node).length
+
+
+cdef inline int64_t length_between(SentIndex index, NodeId node, int32_t start, int32_t end) noexcept:
+    cdef bint is_text = index.holdings.at(node).is_text
+    return index.symbols.length_at(end, is_text) - index.symbols.length_at(start, is_text)
+
+
+cdef inline int64_t head_between(SentIndex index, NodeId node, int64_t start, int64_t end) noexcept:
+    cdef int64_t block = index.symbols.blocks[index.holdings.at(node).is_text]
+    return min(end, block) - min(start, block) if index.symbols.width > 1 else 0
+
+
+cdef inline int64_t weight_between(SentIndex index, NodeId node, int32_t start, int32_t end) noexcept:
+    return length_between(index, node, start, end) * index.weights[index.holdings.at(node).is_text]
+
+
+cdef inline int64_t weight_of(SentIndex index, const Holding* record) noexcept:
+    return weight_between(index, record.node, start_of(index, record.node), record.depth)
+
+
+cdef inline int32_t deepest_hold(SentIndex index, NodeId node, HoldingId besides) noexcept:
+    cdef int32_t depth = start_of(index, node)
+    cdef HoldingId holding = index.holdings.at(node).first
+    while holding and depth < index.tree.at(node).depth:
+        if holding != besides:
+            depth = max(depth, index.holdings.records[holding].depth)
+        holding = index.holdings.records[holding].next
+    return depth

@@ -4,10 +4,9 @@ cimport cython
 from libc.math cimport exp, llround
 from libc.stdint cimport INT64_MAX
 
+from radixlib._core.heap cimport HeapEntry
 from radixlib._core.tree cimport NO_NODE, ROOT, Edge, TreeNode
 from radixlib.routing._index.holdings cimport REVIVED, HeldNode, HoldingId
-
-from radixlib.errors import RadixError
 
 
 cdef int64_t CHARACTER_WEIGHT = 256
@@ -88,30 +87,36 @@ cdef class SentIndex:
             node = self.tree.at(node).parent
 
     cdef int insert(self, int32_t holder, int64_t stamp, double now, Placement* placement) except -1:
-        cdef NodeId node = self.reached.node, tip = node
-        cdef HoldingId holding = 0
-        cdef Py_ssize_t missing = 0
-        while node != ROOT:
-            holding = self.holdings.find(node, holder)
-            if holding:
-                break
-            node = self.tree.at(node).parent
-            missing += 1
-        # What the holder had of a node must stay apart from what it gains, which may be withdrawn.
-        if holding and self.holdings.records[holding].depth < min(self.tree.at(node).depth, self.reached.depth):
-            split(self, node, self.holdings.records[holding].depth)
-        if self.reached.depth < self.tree.at(tip).depth:
-            tip = split(self, tip, self.reached.depth)
-        self.holdings.reserve(missing + 2)
-        self.stopped_at = ROOT if self.reached.depth < self.symbols.count else tip
-        if self.reached.depth < self.symbols.count:
-            tip = add_leaf(self, tip, stamp)
-        holding = hold_path(self, tip, holder, stamp, now)
+        cdef HoldingId holding = hold_path(self, make_path(self, holder, stamp), holder, stamp, now)
         placement[0] = Placement(stamp, holding, self.holdings.records[holding].lifetimes if holding else 0, True)
         self.last_stamp = stamp
         if not self.by_age.holds(holder):
             self.by_age.put(holder, stamp, 0)
         return 0
+
+    cdef int restore(self, int32_t holder, double used_at) except -1:
+        cdef Holdings holdings = self.holdings
+        cdef int64_t stamp = holdings.holders[holder].live_from
+        cdef NodeId node = make_path(self, holder, self.last_stamp)
+        cdef HoldingId oldest = holdings.holders[holder].oldest, holding = 0, tip = 0
+        if oldest:
+            used_at = min(used_at, holdings.records[oldest].used_at)
+        while node != ROOT and not holdings.find(node, holder):
+            holding = add_holding(self, node, holder, holding)
+            holdings.records[holding].stamp, holdings.records[holding].used_at = stamp, used_at
+            tip, node = tip or holding, self.tree.at(node).parent
+        if not tip:
+            return 0
+        self.by_age.put(holder, stamp, microseconds(used_at))
+        cdef Placement placement = Placement(stamp, tip, holdings.records[tip].lifetimes, True)
+        self.confirm(holder, &placement)
+        return 0
+
+    cdef bint has_room(self, int32_t holder) noexcept:
+        cdef SentWorker* state = &self.holdings.holders[holder]
+        if state.weight - state.claimed_weight >= state.max_weight:
+            return False
+        return self.size < self.max_size and self.overhead() < self.max_overhead
 
     cdef void confirm(self, int32_t holder, const Placement* placement) noexcept:
         cdef HoldingId tip = tip_of(self, holder, placement), holding = tip
@@ -209,23 +214,6 @@ cdef class SentIndex:
         self.holdings.at(node).forks = self.recent_forks(node, stamp) + forks
         self.holdings.at(node).forked_at = stamp
 
-    cdef int check(self) except -1:
-        cdef NodeId node = self.tree.next_below(ROOT, ROOT, True)
-        cdef int64_t size = 0, head_symbols = 0
-        cdef Py_ssize_t by_node = 0, by_holder = 0
-        cdef int32_t holder
-        self.tree.check()
-        while node != NO_NODE:
-            by_node += check_node(self, node)
-            size += length_between(self, node, start_of(self, node), self.tree.at(node).depth)
-            head_symbols += head_between(self, node, start_of(self, node), self.tree.at(node).depth)
-            node = self.tree.next_below(ROOT, node, True)
-        for holder in range(self.holdings.holder_capacity):
-            by_holder += check_holder(self, holder)
-        if not by_node == by_holder == self.holdings.count or size != self.size or head_symbols != self.head_symbols:
-            raise RadixError(f"the index counts size {self.size}, but has {size}, in {by_node} or {by_holder} holdings")
-        return 0
-
 
 cdef int64_t overhead_for(double size) noexcept:
     return <int64_t>min(max(OVERHEAD_PER_UNIT * size, LEAST_OVERHEAD), INT64_MAX // 2)
@@ -238,31 +226,9 @@ cdef inline HoldingId tip_of(SentIndex index, int32_t holder, const Placement* p
     return placement.tip if index.holdings.records[placement.tip].lifetimes == placement.lifetimes else 0
 
 
-cdef inline int32_t start_of(SentIndex index, NodeId node) noexcept:
-    return index.tree.at(node).depth - index.tree.at(node).length
-
-
-cdef inline int64_t length_between(SentIndex index, NodeId node, int32_t start, int32_t end) noexcept:
-    cdef bint is_text = index.holdings.at(node).is_text
-    return index.symbols.length_at(end, is_text) - index.symbols.length_at(start, is_text)
-
-
-cdef inline int64_t head_between(SentIndex index, NodeId node, int64_t start, int64_t end) noexcept:
-    cdef int64_t block = index.symbols.blocks[index.holdings.at(node).is_text]
-    return min(end, block) - min(start, block) if index.symbols.width > 1 else 0
-
-
 cdef inline void count_growth(SentIndex index, NodeId node, int32_t old_depth, int32_t depth) noexcept:
     index.size += length_between(index, node, old_depth, depth)
     index.head_symbols += head_between(index, node, old_depth, depth)
-
-
-cdef inline int64_t weight_between(SentIndex index, NodeId node, int32_t start, int32_t end) noexcept:
-    return length_between(index, node, start, end) * index.weights[index.holdings.at(node).is_text]
-
-
-cdef inline int64_t weight_of(SentIndex index, const Holding* record) noexcept:
-    return weight_between(index, record.node, start_of(index, record.node), record.depth)
 
 
 cdef inline void set_depth(SentIndex index, Holding* record, int32_t depth) noexcept:
@@ -314,6 +280,38 @@ cdef NodeId add_leaf(SentIndex index, NodeId parent, int64_t stamp) except -1:
     return leaf
 
 
+cdef NodeId make_path(SentIndex index, int32_t holder, int64_t stamp) except -1:
+    """The node in which the located prompt now ends, with room for a holding on each node that the holder lacks."""
+    cdef NodeId node = index.reached.node, tip = node
+    cdef HoldingId holding = 0
+    cdef Py_ssize_t missing = 0
+    while node != ROOT:
+        holding = index.holdings.find(node, holder)
+        if holding:
+            break
+        node = index.tree.at(node).parent
+        missing += 1
+    # What the holder had of a node must stay apart from what it gains, which may be withdrawn.
+    if holding and index.holdings.records[holding].depth < min(index.tree.at(node).depth, index.reached.depth):
+        split(index, node, index.holdings.records[holding].depth)
+    if index.reached.depth < index.tree.at(tip).depth:
+        tip = split(index, tip, index.reached.depth)
+    index.holdings.reserve(missing + 2)
+    index.stopped_at = ROOT if index.reached.depth < index.symbols.count else tip
+    if index.reached.depth < index.symbols.count:
+        tip = add_leaf(index, tip, stamp)
+    return tip
+
+
+cdef inline HoldingId add_holding(SentIndex index, NodeId node, int32_t holder, HoldingId older) noexcept:
+    """Of the whole node, with one claim."""
+    cdef HoldingId holding = index.holdings.add(node, holder, older)
+    cdef Holding* record = &index.holdings.records[holding]
+    record.depth, record.claims = start_of(index, node), 1
+    set_depth(index, record, index.tree.at(node).depth)
+    return holding
+
+
 cdef HoldingId hold_path(SentIndex index, NodeId tip, int32_t holder, int64_t stamp, double now) noexcept:
     """Returns the holding of `tip`."""
     cdef Holdings holdings = index.holdings
@@ -330,10 +328,8 @@ cdef HoldingId hold_path(SentIndex index, NodeId tip, int32_t holder, int64_t st
             elif not index.trusts(record):
                 set_claims(index, record, REVIVED + 1)
         else:
-            holding = holdings.add(node, holder, holdings.holders[holder].newest)
+            holding = add_holding(index, node, holder, holdings.holders[holder].newest)
             record = &holdings.records[holding]
-            record.depth, record.claims = start_of(index, node), 1
-            set_depth(index, record, index.tree.at(node).depth)
         record.stamp, record.used_at = stamp, now
         deepest = deepest or holding
         if child == NO_NODE or holdings.at(node).holder_count > FEW_HOLDERS or not merge_with_child(index, node):
@@ -375,16 +371,6 @@ cdef inline int32_t depth_without(SentIndex index, HoldingId holding, int64_t le
     return index.symbols.depth_within(max(0, index.symbols.length_at(record.depth, is_text) - length), is_text)
 
 
-cdef int32_t deepest_hold(SentIndex index, NodeId node, HoldingId besides) noexcept:
-    cdef int32_t depth = start_of(index, node)
-    cdef HoldingId holding = index.holdings.at(node).first
-    while holding and depth < index.tree.at(node).depth:
-        if holding != besides:
-            depth = max(depth, index.holdings.records[holding].depth)
-        holding = index.holdings.records[holding].next
-    return depth
-
-
 cdef void shorten(SentIndex index, HoldingId holding, int32_t depth) noexcept:
     """Cut a holding that has none below it back to `depth`, and its node to what anyone still holds."""
     cdef NodeId node = index.holdings.records[holding].node
@@ -420,60 +406,14 @@ cdef void trim_oldest(SentIndex index, int64_t excess) noexcept:
     cdef int32_t holder = index.by_age.first(), shared
     cdef HoldingId holding = index.holdings.holders[holder].oldest
     cdef Holding* record = &index.holdings.records[holding]
+    cdef HeapEntry first = index.by_age.entries[0]
     if not holding:
         index.by_age.discard(holder)
-    elif record.stamp > index.by_age.entries[0].major:
-        index.by_age.put(holder, record.stamp, 0)
+    elif record.stamp > first.major or (record.stamp == first.major and microseconds(record.used_at) > first.minor):
+        index.by_age.put(holder, record.stamp, microseconds(record.used_at))  # restored holdings share their stamps
     else:
         shared = deepest_hold(index, record.node, holding)
         if shared >= record.depth:
             shorten(index, holding, 0)
         else:
             shorten(index, holding, max(shared, depth_without(index, holding, excess)))
-
-
-# Checking
-
-
-cdef Py_ssize_t check_node(SentIndex index, NodeId node) except -1:
-    cdef Holdings holdings = index.holdings
-    cdef NodeId parent = index.tree.at(node).parent
-    cdef HoldingId holding = holdings.at(node).first, above
-    cdef Holding* record
-    cdef Py_ssize_t count = 0
-    while holding:
-        record = &holdings.records[holding]
-        if holdings.find(node, record.holder) != holding or record.node != node:
-            raise RadixError(f"a holding of node {node} cannot be found")
-        if not start_of(index, node) < record.depth <= index.tree.at(node).depth:
-            raise RadixError(f"a holding of node {node} ends outside it")
-        above = holdings.find(parent, record.holder)
-        if parent != ROOT and (not above or holdings.records[above].depth != start_of(index, node)):
-            raise RadixError(f"a holder of node {node} does not hold its parent")
-        if parent != ROOT and 0 < holdings.records[above].claims < <int32_t>REVIVED:
-            if not 0 < record.claims <= holdings.records[above].claims:
-                raise RadixError(f"a withdrawal could take the parent of node {node} from under it")
-        holding = record.next
-        count += 1
-    if count != holdings.at(node).holder_count or deepest_hold(index, node, 0) != index.tree.at(node).depth:
-        raise RadixError(f"node {node} is not covered by the holders that it counts")
-    return count
-
-
-cdef Py_ssize_t check_holder(SentIndex index, int32_t holder) except -1:
-    cdef SentWorker* state = &index.holdings.holders[holder]
-    cdef HoldingId holding = state.oldest
-    cdef Holding* record
-    cdef int64_t weight = 0, claimed_weight = 0
-    cdef set seen = set()
-    while holding:
-        record = &index.holdings.records[holding]
-        if record.holder != holder or index.holdings.above(holding) in seen:
-            raise RadixError(f"the holdings of holder {holder} are out of order")
-        seen.add(holding)
-        weight += weight_of(index, record)
-        claimed_weight += weight_of(index, record) if record.claims else 0
-        holding = record.newer
-    if weight != state.weight or claimed_weight != state.claimed_weight:
-        raise RadixError(f"holder {holder} counts weight {state.weight}, but has {weight}, {claimed_weight} claimed")
-    return len(seen)

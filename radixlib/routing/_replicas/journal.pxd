@@ -9,10 +9,9 @@ from radixlib.routing._replicas.wire cimport Listed, Writer
 @cython.final
 cdef class Journal(Recorder):
     cdef Writer writer
-    cdef bint has_overflowed  # records were dropped, and no more are written until the next `take`
     cdef uint64_t routes
     cdef uint64_t batches
-    cdef double listed_at     # when a batch last listed the open routes
+    cdef double listed_at  # when a batch last listed the open routes; minus infinity once a record is lost
 
     # The open routes, by `Charge.journal_entry`. A free entry has the number 0, and the next free one as its worker.
     cdef Listed* entries
@@ -23,4 +22,4 @@ cdef class Journal(Recorder):
 
     cdef void named(self, uint64_t name, uint64_t worker) noexcept
     # A batch, or no bytes if there is nothing to tell.
-    cdef bytes take(self, uint64_t sender, double now)
+    cdef bytes take(self, uint64_t name, uint64_t sender, double now)

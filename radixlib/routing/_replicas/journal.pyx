@@ -23,6 +23,7 @@ from radixlib.routing._replicas.wire cimport (
     RecordHead,
     RouteFacts,
     Start,
+    as_seconds,
 )
 
 
@@ -33,7 +34,7 @@ cdef double LIST_INTERVAL = 1
 
 @cython.final
 cdef class Journal(Recorder):
-    """A route must not fail for its record's sake, so a lack of memory counts as an overflow."""
+    """A route must not fail for its record's sake, so one that there is no memory for is lost."""
 
     def __cinit__(self):
         self.writer, self.listed_at, self.used = Writer(), -INFINITY, 1
@@ -46,20 +47,20 @@ cdef class Journal(Recorder):
         cdef StickyKeys keys = pool.selector.sticky_keys
         cdef Start* record
         self.routes += 1
+        pool.share.routed(charge.started)
         cdef RouteFacts route = RouteFacts(self.routes, worker.digest, clamped(charge.tokens), clamped(charge.uncached))
         try:
             charge.journal_entry = add_entry(self, route)
-            if not has_room(self):
-                return
+            make_room(self)
             if sent is None or not sent.symbols.count:
                 record = <Start*>self.writer.add(START, sizeof(Start))
             else:
                 record = <Start*>self.writer.add_with_prompt(START, sizeof(Start), sent.symbols, sent.space)
             record.route = route
             if keys is not None and keys.latest is not None:
-                self.writer.add_sticky_key(keys.latest)
+                self.writer.add_sticky_key(keys.latest, charge.started)
         except MemoryError:
-            overflow(self)
+            self.listed_at = -INFINITY
 
     cdef void prefilled(self, const Charge* charge, int64_t cached, double waited) noexcept:
         cdef FirstToken* record
@@ -67,12 +68,12 @@ cdef class Journal(Recorder):
             return
         self.entries[charge.journal_entry].has_first_token = True
         try:
-            if has_room(self):
-                record = <FirstToken*>self.writer.add(FIRST_TOKEN, sizeof(FirstToken))
-                record.number, record.waited = self.entries[charge.journal_entry].route.number, min(waited, 1e9)
-                record.cached = UINT32_MAX if cached < 0 else clamped(cached)
+            make_room(self)
+            record = <FirstToken*>self.writer.add(FIRST_TOKEN, sizeof(FirstToken))
+            record.number, record.waited = self.entries[charge.journal_entry].route.number, as_seconds(waited)
+            record.cached = UINT32_MAX if cached < 0 else clamped(cached)
         except MemoryError:
-            overflow(self)
+            self.listed_at = -INFINITY
 
     cdef void ended(self, const Charge* charge, bint was_served, bint was_answered) noexcept:
         cdef End* record
@@ -80,31 +81,30 @@ cdef class Journal(Recorder):
             return
         cdef RouteFacts* route = &self.entries[charge.journal_entry].route
         try:
-            if has_room(self):
-                record = <End*>self.writer.add(END, sizeof(End))
-                record.number = route.number
-                record.head.detail = ANSWERED if was_answered else DROPPED if was_served else WITHDRAWN
+            make_room(self)
+            record = <End*>self.writer.add(END, sizeof(End))
+            record.number = route.number
+            record.head.detail = ANSWERED if was_answered else DROPPED if was_served else WITHDRAWN
         except MemoryError:
-            overflow(self)
+            self.listed_at = -INFINITY
         route.number, route.worker, self.first_free = 0, self.first_free, charge.journal_entry
         self.open_count -= 1
 
     cdef void named(self, uint64_t name, uint64_t worker) noexcept:
         try:
-            if has_room(self):
-                self.writer.add_name(name, worker)
+            make_room(self)
+            self.writer.add_name(name, worker)
         except MemoryError:
-            overflow(self)
+            self.listed_at = -INFINITY
 
-    cdef bytes take(self, uint64_t sender, double now):
-        if self.has_overflowed or (now >= self.listed_at + LIST_INTERVAL and (self.writer.size or self.open_count)):
+    cdef bytes take(self, uint64_t name, uint64_t sender, double now):
+        if now >= self.listed_at + LIST_INTERVAL and (self.writer.size or self.open_count):
             list_open_routes(self)
             self.listed_at = now
         if not self.writer.size:
             return b""
-        cdef bytes batch = self.writer.finish(sender, self.batches + 1)
+        cdef bytes batch = self.writer.finish(name, sender, self.batches + 1)
         self.batches += 1
-        self.has_overflowed = False
         return batch
 
 
@@ -112,15 +112,10 @@ cdef inline uint32_t clamped(int64_t tokens) noexcept:
     return min(tokens, <int64_t>UINT32_MAX - 1)
 
 
-cdef inline bint has_room(Journal journal) noexcept:
+cdef inline void make_room(Journal journal) noexcept:
     if journal.writer.size > MAX_UNTAKEN_BYTES:
-        overflow(journal)
-    return not journal.has_overflowed
-
-
-cdef void overflow(Journal journal) noexcept:
-    journal.has_overflowed = True
-    journal.writer.clear()
+        journal.writer.drop_older_half()
+        journal.listed_at = -INFINITY
 
 
 cdef int32_t add_entry(Journal journal, RouteFacts route) except -1:

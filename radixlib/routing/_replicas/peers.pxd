@@ -4,6 +4,7 @@ from libc.stdint cimport int64_t, uint64_t
 from radixlib.routing._fleet.fleet cimport Fleet
 from radixlib.routing._fleet.guard cimport Deferred
 from radixlib.routing._fleet.worker cimport Charge, Worker
+from radixlib.routing._index.sent cimport SentIndex
 from radixlib.routing._replicas.wire cimport BatchHead, RecordHead
 
 
@@ -22,13 +23,15 @@ cdef class Peer:
     cdef uint64_t sequence   # of its latest batch
     cdef uint64_t listed_in  # the latest batch that listed its open routes
     cdef double heard_at
+    cdef uint64_t name       # a digest
 
 
 # The other replicas' routes. As its router's alarm, it ends those of a replica that has gone silent.
 @cython.final
 cdef class Peers(Deferred):
     cdef Fleet fleet
-    cdef dict peers  # by sender
+    cdef uint64_t own_name  # a digest
+    cdef dict peers         # by sender
     cdef int64_t open_routes
     cdef bint has_warned
 
@@ -36,5 +39,5 @@ cdef class Peers(Deferred):
     cdef Peer sender_of(self, const BatchHead* batch)
     # A record of that batch about a route.
     cdef int apply(self, Peer peer, const BatchHead* batch, const RecordHead* record) except -1
-    # A HELD record.
-    cdef int restore(self, const RecordHead* record) except -1
+    # Locates the prompt that follows a record's first `offset` bytes, if it has one and the index can take it.
+    cdef bint locate(self, SentIndex sent, const RecordHead* record, size_t offset) except -1

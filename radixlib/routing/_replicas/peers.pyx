@@ -5,12 +5,12 @@ import logging
 cimport cython
 from libc.math cimport INFINITY, fabs
 from libc.stdint cimport UINT32_MAX, uint8_t
+from libc.string cimport memset
 
 from radixlib.routing._fleet.circuit cimport UNKNOWN
 from radixlib.routing._fleet.pool cimport Pool
 from radixlib.routing._fleet.worker cimport PREFILL
 from radixlib.routing._index.holdings cimport Placement
-from radixlib.routing._index.sent cimport SentIndex
 from radixlib.routing._replicas.wire cimport (
     ANSWERED,
     DROPPED,
@@ -23,7 +23,6 @@ from radixlib.routing._replicas.wire cimport (
     End,
     Fate,
     FirstToken,
-    Held,
     Listed,
     PromptHead,
     RouteFacts,
@@ -59,8 +58,8 @@ cdef class PeerRoute:
 
 @cython.final
 cdef class Peer:
-    def __cinit__(self):
-        self.routes, self.heard = {}, bytearray(REMEMBERED_ROUTES)
+    def __cinit__(self, uint64_t name):
+        self.name, self.routes, self.heard, self.heard_at = name, {}, bytearray(REMEMBERED_ROUTES), -INFINITY
 
 
 @cython.final
@@ -69,13 +68,18 @@ cdef class Peers(Deferred):
         self.fleet, self.peers = fleet, {}
 
     cdef int run(self) except -1:
+        cdef set names = set()
+        cdef double alarm_at = INFINITY
         cdef Peer peer
-        self.fleet.alarm_at = INFINITY
         for peer in self.peers.values():
-            if self.fleet.now >= peer.heard_at + EXPIRY:
+            if is_silent(self, peer):
                 drop_routes(self, peer, ())
-            elif peer.routes:
-                self.fleet.alarm_at = min(self.fleet.alarm_at, peer.heard_at + EXPIRY)
+            else:
+                alarm_at = min(alarm_at, peer.heard_at + EXPIRY)
+                names.add(peer.name)
+        names.discard(self.own_name)
+        self.fleet.replica_rank = sum([name < self.own_name for name in names])
+        self.fleet.other_replicas, self.fleet.alarm_at = len(names), alarm_at
         return 0
 
     cdef Peer sender_of(self, const BatchHead* batch):
@@ -83,9 +87,11 @@ cdef class Peers(Deferred):
         if peer is None:
             if len(self.peers) == MAX_PEERS:
                 forget_longest_silent(self)
-            peer = self.peers[batch.sender] = Peer()
+            peer = self.peers[batch.sender] = Peer(batch.name)
+        cdef bint was_silent = is_silent(self, peer)
         peer.sequence, peer.heard_at = max(peer.sequence, batch.sequence), self.fleet.now
-        self.fleet.alarm_at = min(self.fleet.alarm_at, self.fleet.now + EXPIRY)
+        if was_silent:
+            self.run()
         return peer
 
     cdef int apply(self, Peer peer, const BatchHead* batch, const RecordHead* record) except -1:
@@ -103,21 +109,31 @@ cdef class Peers(Deferred):
             hear_list(self, peer, <const Listed*>(record + 1), (record.size - sizeof(RecordHead)) // sizeof(Listed))
         return 0
 
-    cdef int restore(self, const RecordHead* record) except -1:
-        cdef Worker worker = self.fleet.by_digest.get((<const Held*>record).worker)
-        cdef Placement placement
-        if worker is not None and place(self, worker, record, sizeof(Held), &placement):
-            (<Pool>worker.pool).index.confirm(worker.slot, &placement)
-        return 0
+    cdef bint locate(self, SentIndex sent, const RecordHead* record, size_t offset) except -1:
+        cdef const PromptHead* prompt = <const PromptHead*>(<const char*>record + offset)
+        if sent is None or not record.detail:
+            return False
+        if not read_prompt(prompt, record.detail, sent.symbols):
+            if not self.has_warned:
+                self.has_warned = True
+                logger.warning("another replica's prompts are ignored, since its block_size or chars_per_token differs")
+            return False
+        sent.locate(prompt.space if prompt.space else None)
+        return True
+
+
+cdef inline bint is_silent(Peers peers, Peer peer) noexcept:
+    return peers.fleet.now >= peer.heard_at + EXPIRY
 
 
 cdef int note(Peer peer, uint64_t number, int news) noexcept:
     """Returns what had been heard of the route before, or -1 if that is forgotten."""
     cdef uint8_t* heard = peer.heard
-    cdef uint64_t ahead
+    cdef uint64_t first = (peer.highest + 1) % REMEMBERED_ROUTES, count
     if number > peer.highest:
-        for ahead in range(min(number - peer.highest, REMEMBERED_ROUTES)):
-            heard[(number - ahead) % REMEMBERED_ROUTES] = 0
+        count = min(number - peer.highest, REMEMBERED_ROUTES)
+        memset(heard + first, 0, min(count, REMEMBERED_ROUTES - first))
+        memset(heard, 0, count - min(count, REMEMBERED_ROUTES - first))
         peer.highest = number
     elif peer.highest - number >= REMEMBERED_ROUTES:
         return -1
@@ -127,21 +143,26 @@ cdef int note(Peer peer, uint64_t number, int news) noexcept:
 
 
 cdef int hear_start(Peers peers, Peer peer, const Start* record, bint was_listed_since) except -1:
-    cdef int heard = note(peer, record.route.number, STARTED)
     cdef Worker worker = peers.fleet.by_digest.get(record.route.worker)
-    if heard < 0 or heard & (STARTED | NOT_SERVED) or worker is None:
+    if worker is None:  # it is not noted, so that a repeat counts once the worker has been added
+        return 0
+    cdef int heard = note(peer, record.route.number, STARTED)
+    if heard < 0 or heard & (STARTED | NOT_SERVED):
         return 0
     cdef Pool pool = <Pool>worker.pool
     cdef Placement placement = Placement(0, 0, 0, False)
     cdef PeerRoute route = peer.routes.get(record.route.number)
-    if not place(peers, worker, &record.head, sizeof(Start), &placement):
-        pool.stamp += 1
+    if peers.locate(pool.index.sent, &record.head, sizeof(Start)):
+        pool.index.insert(worker.slot, pool.stamp + 1, peers.fleet.now, &placement)
+    pool.stamp += 1
+    pool.share.routed_by_peer(record.route.uncached, peers.fleet.now)
     if route is None and not heard & ENDED and not was_listed_since:
         route = open_route(peers, peer, worker, &record.route)
-    if route is None or route.worker is not worker:
+    if route is None or route.worker is not worker or not route.charge.is_open:
         pool.index.confirm(worker.slot, &placement)
         return 0
     route.charge.placement = placement
+    pool.index.trim()
     if heard & PREFILLED:
         pool.index.confirm(worker.slot, &route.charge.placement)
         end_prefill(peers, route, -1, False)
@@ -194,24 +215,6 @@ cdef int forget_longest_silent(Peers peers) except -1:
 
 
 # What a peer's route does to its worker
-
-
-cdef bint place(Peers peers, Worker worker, const RecordHead* record, size_t offset, Placement* placement) except -1:
-    """Inserts the prompt that follows the record's first `offset` bytes, if it has one and the index can take it."""
-    cdef Pool pool = <Pool>worker.pool
-    cdef SentIndex sent = pool.index.sent
-    cdef const PromptHead* prompt = <const PromptHead*>(<const char*>record + offset)
-    if sent is None or not record.detail:
-        return False
-    if not read_prompt(prompt, record.detail, sent.symbols):
-        if not peers.has_warned:
-            peers.has_warned = True
-            logger.warning("another replica's prompts are ignored, since its block_size or chars_per_token differs")
-        return False
-    sent.locate(prompt.space if prompt.space else None)
-    pool.index.insert(worker.slot, pool.stamp + 1, peers.fleet.now, placement)
-    pool.stamp += 1
-    return True
 
 
 cdef PeerRoute open_route(Peers peers, Peer peer, Worker worker, const RouteFacts* facts):

@@ -14,6 +14,7 @@ from radixlib.routing._fleet.pool cimport Pool
 from radixlib.routing._fleet.sticky_keys cimport Assignment, StickyKeys
 from radixlib.routing._fleet.worker cimport Worker, check_name, check_url
 from radixlib.routing._index.prompts cimport digest_text
+from radixlib.routing._index.sent cimport SentIndex
 from radixlib.routing._replicas.journal cimport Journal
 from radixlib.routing._replicas.peers cimport Peer, Peers
 from radixlib.routing._replicas.snapshot cimport snapshot_of
@@ -22,6 +23,7 @@ from radixlib.routing._replicas.wire cimport (
     NAME,
     STICKY_KEY,
     BatchHead,
+    Held,
     Name,
     RecordHead,
     StickyKey,
@@ -46,6 +48,8 @@ cdef class Replica:
 
     def __cinit__(self, Fleet fleet not None, name):
         self.name = check_name(name, "replica", True)
+        if self.name == "":
+            raise ValueError("replica must be a name or None, not ''")
         if fleet.alarm is not None:
             raise RadixError("the router is already initialised")
         self.fleet, self.names = fleet, OrderedDict()
@@ -54,15 +58,15 @@ cdef class Replica:
             self.journal = fleet.recorder = Journal()
             self.life = int.from_bytes(os.urandom(8))
             fleet.settings.draws_ties = True
-            fleet.random_state ^= digest_text(self.name)  # replicas that share a seed must not share their draws
+            self.peers.own_name = digest_text(self.name)
+            fleet.random_state ^= self.peers.own_name  # replicas that share a seed must not share their draws
 
     def take_updates(self):
         if self.journal is None:
             return b""
         self.fleet.enter()
         try:
-            missed = snapshot_of(self.fleet, self.names, SNAPSHOT_BYTES) if self.journal.has_overflowed else b""
-            return missed + self.journal.take(sender(self), self.fleet.now)
+            return self.journal.take(self.peers.own_name, sender(self), self.fleet.now)
         finally:
             self.fleet.leave()
 
@@ -138,6 +142,7 @@ cdef int keep_name(Replica replica, object digest, Worker worker) except -1:
 
 
 cdef int apply_batch(Replica replica, const BatchHead* batch) except -1:
+    """A snapshot may be older than what the router knows, so what it adds counts as the oldest, and fills free room."""
     cdef Peer peer = replica.peers.sender_of(batch) if batch.sender else None
     cdef const char* place = <const char*>(batch + 1)
     cdef const RecordHead* record
@@ -145,19 +150,41 @@ cdef int apply_batch(Replica replica, const BatchHead* batch) except -1:
         record = <const RecordHead*>place
         place += record.size
         if record.kind == HELD:
-            replica.peers.restore(record)
+            restore_prompt(replica, <const Held*>record)
         elif record.kind == STICKY_KEY:
-            adopt_key(replica.fleet, <const StickyKey*>record)
+            adopt_key(replica.fleet, <const StickyKey*>record, peer is None)
         elif record.kind == NAME:
-            worker = replica.fleet.by_digest.get((<const Name*>record).worker)
-            if worker is not None:
-                keep_name(replica, (<const Name*>record).name, worker)
+            adopt_name(replica, <const Name*>record, peer is None)
         elif peer is not None:
             replica.peers.apply(peer, batch, record)
     return 0
 
 
-cdef int adopt_key(Fleet fleet, const StickyKey* record) except -1:
+cdef int restore_prompt(Replica replica, const Held* record) except -1:
+    cdef Worker worker = replica.fleet.by_digest.get(record.worker)
+    cdef SentIndex sent = (<Pool>worker.pool).index.sent if worker is not None else None
+    if sent is None:
+        return 0
+    while sent.trim_all():
+        pass
+    if sent.has_room(worker.slot) and replica.peers.locate(sent, &record.head, sizeof(Held)):
+        sent.restore(worker.slot, replica.fleet.now - record.age)
+    return 0
+
+
+cdef int adopt_name(Replica replica, const Name* record, bint is_restored) except -1:
+    cdef Worker worker = replica.fleet.by_digest.get(record.worker)
+    if worker is None:
+        return 0
+    if not is_restored:
+        keep_name(replica, record.name, worker)
+    elif len(replica.names) < MAX_NAMES and record.name not in replica.names:
+        replica.names[record.name] = worker.url
+        replica.names.move_to_end(record.name, last=False)
+    return 0
+
+
+cdef int adopt_key(Fleet fleet, const StickyKey* record, bint is_restored) except -1:
     """Of two versions of a key, every replica keeps the same one, in whichever order it hears of them."""
     cdef Worker home = fleet.by_digest.get(record.home), standby = fleet.by_digest.get(record.standby)
     if home is None:
@@ -167,7 +194,10 @@ cdef int adopt_key(Fleet fleet, const StickyKey* record) except -1:
     cdef StickyKeys keys = (<Pool>home.pool).selector.sticky_keys
     if keys is None:
         return 0
-    cdef Assignment known = keys.use(record.key, fleet.now)
+    cdef double used_at = fleet.now - record.age
+    cdef Assignment known = keys.restore(record.key, used_at) if is_restored else keys.use(record.key, fleet.now)
+    if known is None:
+        return 0
     if known.home is not None and (known.home.pool is not None or known.standby is not None):
         if (record.moves, record.home, record.standby) <= (known.moves, known.home.digest, digest_of(known.standby)):
             return 0

@@ -1,4 +1,4 @@
-"""What a router knows of its workers' caches, as records that restore it: the newest that fit, oldest first."""
+"""What a router knows of its workers' caches, as records that restore it: newest first, as many as fit."""
 
 from itertools import islice
 
@@ -11,8 +11,8 @@ from radixlib.routing._fleet.pool cimport Pool
 from radixlib.routing._fleet.sticky_keys cimport Assignment
 from radixlib.routing._fleet.worker cimport Worker
 from radixlib.routing._index.holdings cimport Holding, HoldingId
-from radixlib.routing._index.sent cimport SentIndex
-from radixlib.routing._replicas.wire cimport HELD, BatchHead, Held, Name, RecordHead, StickyKey, Writer
+from radixlib.routing._index.sent cimport SentIndex, microseconds
+from radixlib.routing._replicas.wire cimport HELD, BatchHead, Held, Name, StickyKey, Writer, as_seconds
 
 
 cdef bytes snapshot_of(Fleet fleet, object names, size_t max_bytes):
@@ -21,7 +21,7 @@ cdef bytes snapshot_of(Fleet fleet, object names, size_t max_bytes):
     cdef list pools = list(dict.fromkeys([(<Worker>worker).pool for worker in fleet.workers.values()]))
     cdef size_t room = max_bytes - sizeof(BatchHead), done
     cdef Pool pool
-    for name, url in newest(names.items(), room // 4 // sizeof(Name)):
+    for name, url in islice(reversed(names.items()), room // 4 // sizeof(Name)):
         if url in fleet.workers:
             writer.add_name(name, (<Worker>fleet.workers[url]).digest)
     for pool in pools:
@@ -30,62 +30,53 @@ cdef bytes snapshot_of(Fleet fleet, object names, size_t max_bytes):
     for done in range(<size_t>len(pools)):
         pool = pools[done]
         if pool.index.sent is not None:
-            write_prompts(writer, pool, (room - writer.size) // (len(pools) - done))
-    return writer.finish(0, 0)
-
-
-cdef object newest(object items, size_t count):
-    return islice(items, max(0, len(items) - <Py_ssize_t>count), None)
+            write_prompts(writer, pool, writer.size + (room - writer.size) // (len(pools) - done))
+    return writer.finish(0, 0, 0)
 
 
 cdef int write_keys(Writer writer, Pool pool, size_t count) except -1:
     cdef Assignment assignment
-    for assignment in newest(pool.selector.sticky_keys.assignments.values(), count):
+    for assignment in islice(reversed(pool.selector.sticky_keys.assignments.values()), count):
         if assignment.home is not None and assignment.used_at >= pool.guard.now - pool.selector.sticky_keys.max_idle:
-            writer.add_sticky_key(assignment)
+            writer.add_sticky_key(assignment, pool.guard.now)
     return 0
 
 
-cdef int write_prompts(Writer writer, Pool pool, size_t room) except -1:
-    cdef Writer backwards = Writer()
-    cdef RecordHead* record
-    for start in reversed(write_newest_first(backwards, pool, room)):
-        record = <RecordHead*>(backwards.data + <size_t>start)
-        memcpy(writer.add(HELD, record.size), record, record.size)
-    return 0
-
-
-cdef list write_newest_first(Writer writer, Pool pool, size_t room):
-    """A record for each holding in which a prompt ends, merged from the holders' lists. Returns where each starts."""
+cdef int write_prompts(Writer writer, Pool pool, size_t end) except -1:
+    """A record for each holding in which a prompt ends, newest first, merged from the holders' lists."""
     cdef SentIndex sent = pool.index.sent
     cdef Holding* records = sent.holdings.records
     cdef Heap heap = Heap()
-    cdef list starts = []
+    cdef int32_t holder, holders = min(len(pool.slots), sent.holdings.holder_capacity)
+    cdef list reached = [sent.holdings.holders[holder].newest for holder in range(holders)]
     cdef HoldingId holding, older
-    cdef int32_t holder, holders = len(pool.slots)
     cdef size_t start
     cdef Held* held
     heap.reserve(holders)
-    for holder in range(min(holders, sent.holdings.holder_capacity)):
-        holding = sent.holdings.holders[holder].newest
-        if holding:
-            heap.put(holder, -records[holding].stamp, holding)
+    for holder in range(holders):
+        line_up(heap, sent, holder, reached[holder])
     while heap.size:
-        holder, holding = heap.first(), heap.entries[0].minor
-        older = records[holding].older
-        if older:
-            heap.put(holder, -records[older].stamp, older)
-        else:
-            heap.remove(holder)
+        holder = heap.first()
+        holding = reached[holder]
+        older = reached[holder] = records[holding].older
+        line_up(heap, sent, holder, older)
         if is_live(sent, holding) and not (older and is_live(sent, older) and sent.holdings.above(older) == holding):
             spell(sent, &records[holding])
             start, space = writer.size, sent.tree.namespace_of(records[holding].node)
             held = <Held*>writer.add_with_prompt(HELD, sizeof(Held), sent.symbols, space)
-            held.worker = pool.at(holder).digest
-            if writer.size > room:
+            held.worker, held.age = pool.at(holder).digest, as_seconds(pool.guard.now - records[holding].used_at)
+            if writer.size > end:
+                writer.size = start
                 break
-            starts.append(start)
-    return starts
+    return 0
+
+
+cdef inline void line_up(Heap heap, SentIndex sent, int32_t holder, HoldingId holding) noexcept:
+    cdef Holding* record = &sent.holdings.records[holding]
+    if holding:
+        heap.put(holder, -microseconds(record.used_at), -record.stamp)
+    else:
+        heap.discard(holder)
 
 
 cdef inline bint is_live(SentIndex sent, HoldingId holding) noexcept:

@@ -18,7 +18,8 @@ cdef struct BatchHead:
     uint32_t version
     uint64_t checksum  # of all that follows it
     uint64_t size      # this head included
-    uint64_t sender    # 0 in a snapshot
+    uint64_t name      # the digest of the replica's; this and the next two are 0 in a snapshot
+    uint64_t sender    # drawn anew in each life of a replica
     uint64_t sequence  # the sender's count of batches
 
 
@@ -80,6 +81,8 @@ cdef struct Listed:
 cdef struct Held:
     RecordHead head
     uint64_t worker
+    float age  # the seconds since its last use
+    uint32_t unused
 
 
 cdef struct StickyKey:
@@ -87,7 +90,8 @@ cdef struct StickyKey:
     uint64_t key
     uint64_t home
     uint64_t standby  # 0 for none
-    uint64_t moves
+    uint32_t moves
+    float age         # the seconds since its last use
 
 
 cdef struct Name:
@@ -114,13 +118,17 @@ cdef class Writer:
     cdef void* add(self, Kind kind, size_t size) except NULL
     # The same, followed by the prompt in `symbols`.
     cdef void* add_with_prompt(self, Kind kind, size_t size, Symbols symbols, object space) except NULL
-    cdef int add_sticky_key(self, Assignment assignment) except -1
+    cdef int add_sticky_key(self, Assignment assignment, double now) except -1
     cdef int add_name(self, uint64_t name, uint64_t worker) except -1
-    cdef bytes finish(self, uint64_t sender, uint64_t sequence)
-    cdef void clear(self) noexcept
+    cdef bytes finish(self, uint64_t name, uint64_t sender, uint64_t sequence)
+    cdef void drop_older_half(self) noexcept
 
 
 # Raises `UpdateError` unless `updates` is a row of whole batches, which can then be read without further checks.
 cdef int check_updates(bytes updates) except -1
 # Puts the prompt of a checked record into `symbols`, unless it was cut into blocks of another size.
 cdef bint read_prompt(const PromptHead* prompt, int exact_bytes, Symbols symbols) except -1
+
+
+cdef inline float as_seconds(double value) noexcept:
+    return max(0.0, min(value, 1e9))

@@ -2,7 +2,8 @@
 
 cimport cython
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
-from libc.string cimport memcmp, memcpy, memset
+from libc.math cimport INFINITY
+from libc.string cimport memcmp, memcpy, memmove, memset
 
 from radixlib._core.ids cimport MAX_LENGTH
 from radixlib._core.kernels cimport digest_blocks, narrow_text, widen_words
@@ -47,10 +48,11 @@ cdef class Writer:
         self.size += (<RecordHead*>record).size
         return record
 
-    cdef int add_sticky_key(self, Assignment assignment) except -1:
+    cdef int add_sticky_key(self, Assignment assignment, double now) except -1:
         cdef StickyKey* record = <StickyKey*>self.add(STICKY_KEY, sizeof(StickyKey))
         record.key, record.home, record.moves = assignment.key, assignment.home.digest, assignment.moves
         record.standby = assignment.standby.digest if assignment.standby is not None else 0
+        record.age = as_seconds(now - assignment.used_at)
         return 0
 
     cdef int add_name(self, uint64_t name, uint64_t worker) except -1:
@@ -58,22 +60,26 @@ cdef class Writer:
         record.name, record.worker = name, worker
         return 0
 
-    cdef bytes finish(self, uint64_t sender, uint64_t sequence):
+    cdef bytes finish(self, uint64_t name, uint64_t sender, uint64_t sequence):
         cdef bytes batch = PyBytes_FromStringAndSize(NULL, sizeof(BatchHead) + self.size)
         cdef BatchHead* head = <BatchHead*>PyBytes_AS_STRING(batch)
         memcpy(head.magic, MAGIC, 4)
-        head.version, head.size, head.sender, head.sequence = VERSION, len(batch), sender, sequence
+        head.version, head.size, head.name, head.sender, head.sequence = VERSION, len(batch), name, sender, sequence
         if self.size:
             memcpy(head + 1, self.data, self.size)
         head.checksum = checksum_of(head, head.size)
-        self.clear()
-        return batch
-
-    cdef void clear(self) noexcept:
         self.size = 0
         if self.capacity > KEPT_BYTES:
             deallocate(self.data)
             self.data, self.capacity = NULL, 0
+        return batch
+
+    cdef void drop_older_half(self) noexcept:
+        cdef size_t dropped = 0
+        while dropped < self.size // 2:
+            dropped += (<RecordHead*>(self.data + dropped)).size
+        self.size -= dropped
+        memmove(self.data, self.data + dropped, self.size)
 
 
 cdef inline char* make_room(Writer writer, size_t size) except NULL:
@@ -187,7 +193,7 @@ cdef bint is_sound(const RecordHead* record) noexcept:
             return False
         return (<const Start*>record).route.uncached <= (<const Start*>record).route.tokens
     if record.kind == FIRST_TOKEN:
-        return record.size == sizeof(FirstToken)
+        return record.size == sizeof(FirstToken) and is_seconds((<const FirstToken*>record).waited)
     if record.kind == END:
         return record.size == sizeof(End) and record.detail <= DROPPED
     if record.kind == OPEN_ROUTES:
@@ -196,10 +202,14 @@ cdef bint is_sound(const RecordHead* record) noexcept:
                 return False
         return rest % sizeof(Listed) == 0 and rest // sizeof(Listed) <= MAX_LISTED
     if record.kind == HELD:
-        return has_prompt(record, sizeof(Held))
+        return has_prompt(record, sizeof(Held)) and is_seconds((<const Held*>record).age)
     if record.kind == STICKY_KEY:
-        return record.size == sizeof(StickyKey) and (<const StickyKey*>record).moves >> 32 == 0
+        return record.size == sizeof(StickyKey) and is_seconds((<const StickyKey*>record).age)
     return record.kind != NAME or record.size == sizeof(Name)
+
+
+cdef inline bint is_seconds(float value) noexcept:
+    return 0 <= value < INFINITY
 
 
 cdef bint has_prompt(const RecordHead* record, size_t offset) noexcept:

@@ -6,7 +6,7 @@ from libc.string cimport memmove
 
 from radixlib._core.memory cimport deallocate
 from radixlib.routing._fleet.pool cimport Pool, Request, Selector
-from radixlib.routing._fleet.worker cimport Charge, Worker
+from radixlib.routing._fleet.worker cimport Worker
 from radixlib.routing._index.holdings cimport grow_zeroed
 
 
@@ -36,7 +36,10 @@ cdef class RoundRobin(Selector):
         if self.size == self.capacity:
             self.queue = <int32_t*>grow_zeroed(self.queue, self.size, 2 * self.size + 8, sizeof(int32_t))
             self.capacity = 2 * self.size + 8
-        self.queue[self.size] = worker.slot
+        # Each replica takes turns of its own, in an order of its own.
+        cdef Py_ssize_t place = pool.guard.random_below(self.size + 1) if pool.settings.draws_ties else self.size
+        memmove(self.queue + place + 1, self.queue + place, (self.size - place) * sizeof(int32_t))
+        self.queue[place] = worker.slot
         self.size += 1
         return 0
 
@@ -62,11 +65,10 @@ cdef class RoundRobin(Selector):
         return pool.at(self.queue[place])
 
     cdef int routed(self, Pool pool, Request request, Worker worker) except -1:
-        return self.routed_by_peer(pool, worker, NULL)
-
-    cdef int routed_by_peer(self, Pool pool, Worker worker, const Charge* charge) except -1:
         self.remove(pool, worker)
-        return self.add(pool, worker)
+        self.queue[self.size] = worker.slot
+        self.size += 1
+        return 0
 
 
 @cython.final

@@ -1,5 +1,6 @@
 """What one router's updates do to another."""
 
+import os
 import random
 
 import pytest
@@ -17,7 +18,7 @@ def tell(sender, *receivers):
     updates = sender.take_updates()
     for receiver in receivers:
         receiver.apply_updates(updates)
-        receiver._fleet.check()
+        receiver.check()
     return updates
 
 
@@ -147,7 +148,7 @@ def test_load_comes_right_whatever_is_lost_repeated_late_or_reordered(seed):
         under_way += [one.take_updates()] * rng.choice([0, 1, 1, 2])
         while under_way and rng.random() < 0.5:
             two.apply_updates(under_way.pop(rng.randrange(len(under_way))))
-            two._fleet.check()
+            two.check()
     clock.now += 1
     routes.append(one.route([]))
     tell(one, two)
@@ -155,6 +156,40 @@ def test_load_comes_right_whatever_is_lost_repeated_late_or_reordered(seed):
     assert (loads(two), two.stats().pending_tokens) == (loads(one), one.stats().pending_tokens)
     clock.now += 10
     assert (two.stats().load, two.stats().pending_tokens) == (0, 0)
+
+
+def test_updates_that_nobody_takes_are_bounded_and_the_newest_are_kept():
+    one, two = pair("cache_aware")
+    still_open = one.route(tokens(0, 64), worker="c")
+    for number in range(1, 300):
+        warm(one, "a", range(number * 100_000, number * 100_000 + 20_000))
+    assert len(tell(one, two)) < 17 << 20
+    assert (matches(two, tokens(1, 64)), matches(two, tokens(299, 64))) == ({}, {"a": 64})
+    assert loads(two) == loads(one) == {"a": 0, "b": 0, "c": 1}
+    still_open.release()
+
+
+def test_prompts_that_were_cut_into_other_blocks_are_ignored_with_one_warning(caplog):
+    one, two = fleet("cache_aware", replica="one"), fleet("least_delay")
+    with one.route(tokens(1, 640), worker="a"), one.route(tokens(2, 640), worker="a"):
+        tell(one, two)
+    assert (two.stats().load, two.stats().index_size, caplog.text.count("block_size")) == (2, 0, 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_is_a_replica_of_its_own():
+    router, (reading, writing) = fleet(replica="one"), os.pipe()
+    if not (child := os.fork()):
+        try:
+            warm(router, "b", tokens(1, 640))
+            os.write(writing, router.take_updates())
+        finally:
+            os._exit(0)
+    os.close(writing)
+    with open(reading, "rb") as pipe:
+        router.apply_updates(pipe.read())
+    os.waitpid(child, 0)
+    assert matches(router, tokens(1, 640)) == {"b": 640}
 
 
 def test_sticky_keys_are_shared_and_a_race_for_one_is_settled():
@@ -179,21 +214,7 @@ def test_remembered_names_are_shared():
     assert two.recall("resp_1") is None
 
 
-def test_a_snapshot_has_prompts_keys_and_names_but_no_load():
-    one, two = pair()
-    warm(one, "a", tokens(1, 640))
-    one.remember("resp_1", "c")
-    with one.route(tokens(2, 640), worker="b"):
-        two.apply_updates(one.snapshot())
-    assert [matches(two, tokens(name, 640)) for name in (1, 2)] == [{"a": 640}, {"b": 640}]
-    assert (two.stats().load, two.recall("resp_1")) == (0, "c")
-    one, two = pair("manual")
-    homes = {key: pick(one, routing_key=key) for key in "klmnopq"}
-    two.apply_updates(one.snapshot())
-    assert {key: pick(two, routing_key=key) for key in reversed(homes)} == homes
-
-
-@pytest.mark.parametrize(("name", "error"), [("x" * 5000, ValueError), (7, TypeError), (b"a", TypeError)], ids=range(3))
+@pytest.mark.parametrize(("name", "error"), [("", ValueError), (7, TypeError), (b"a", TypeError)])
 def test_a_replicas_name_is_text(name, error):
     with pytest.raises(error, match="replica"):
         Router(replica=name)

@@ -1,0 +1,33 @@
+"""Several routers against one, in simulated time. `benchmarks.replicas` does the same on a whole public trace."""
+
+import pytest
+
+from radixlib.replay import generate_trace
+from tests.routing.replicas.simulation import after_restart, run
+
+FLEET = {"workers": 8, "capacity": 1_000_000, "speedup": 4}
+
+
+@pytest.fixture(scope="module")
+def trace():
+    return generate_trace("chat", requests=1500)
+
+
+@pytest.fixture(scope="module")
+def one(trace):
+    return run(trace, **FLEET)
+
+
+def test_eight_routers_whose_updates_are_10_ms_late_decide_like_one(trace, one):
+    eight, strangers = run(trace, routers=8, **FLEET), run(trace, routers=8, loss=1, **FLEET)
+    assert eight.ttft_mean <= 1.1 * one.ttft_mean < strangers.ttft_mean / 1.3
+    assert eight.hit_rate >= one.hit_rate - 0.01 > strangers.hit_rate + 0.1
+
+
+def test_four_routers_that_lose_one_update_in_twenty_stay_close(trace, one):
+    assert run(trace, routers=4, loss=0.05, **FLEET).ttft_mean <= 1.4 * one.ttft_mean
+
+
+def test_a_snapshot_keeps_the_hit_rate_through_a_restart(trace):
+    unbroken, restored, cold = (after_restart(trace, how, **FLEET).hit_rate for how in (None, "snapshot", "cold"))
+    assert restored >= unbroken - 0.01 > cold + 0.03
