@@ -13,7 +13,7 @@ engine: build $(ENGINE_VENV)/.installed
 	$(ENGINE_PYTHON) -m docs.examples.tiny_engine
 
 engine-check: build $(ENGINE_VENV)/.installed
-	$(ENGINE_PYTHON) -m pytest docs/examples/tiny_engine_check.py
+	$(ENGINE_PYTHON) -m pytest --noconftest docs/examples/*_check.py tests/cache/test_tensors.py
 
 engine-scan: build $(ENGINE_VENV)/.installed
 	$(ENGINE_PYTHON) -m benchmarks.scan
