@@ -87,7 +87,10 @@ class Sequence:
         if not self.is_silent:
             self.is_silent = True
             self.counts["silences"] += 1
-            logger.warning("%s: forgetting what it holds, since its engine has gone silent", self._worker)
+            if self.counts["batches"]:
+                logger.warning("%s: forgetting what it holds, since its engine has gone silent", self._worker)
+            else:
+                logger.warning("%s: no answer; its engine is not up yet, or an endpoint is wrong", self._worker)
             self._forget()
             self.expected, self.replay, self._last_live = 0, None, -1
 

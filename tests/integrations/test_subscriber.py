@@ -241,6 +241,11 @@ def test_an_engine_with_no_replay_socket_is_forgotten_when_its_connection_stays_
     assert index.match([1]) == {} and "gone silent" in caplog.text
 
 
+def test_an_engine_that_never_spoke_is_not_said_to_have_gone(index, caplog):
+    Sequence("a", index.apply, can_replay=True).on_silence()
+    assert "a: no answer; its engine is not up yet" in caplog.text and "gone silent" not in caplog.text
+
+
 def test_an_unknown_medium_is_counted_and_named_once(index, caplog):
     sequence = Sequence("a", index.apply, can_replay=False)
     for number in range(2):
