@@ -29,8 +29,8 @@ class Router(Dispatcher):
     `policy` defaults to `least_delay`, and `prefill_policy` and `decode_policy` to `policy`. With the same `seed`
     and the same times from `clock` (in seconds), the same calls give the same choices. Text counts as one token for
     every `chars_per_token` characters. A load report is used for `report_ttl` seconds. A `circuit_breaker` of None
-    never takes a failing worker out. A block that a vLLM worker announces twice takes two removals to forget;
-    `count_event_copies=True` makes that so for every worker, and False for none. Loading an adapter is taken to cost
+    never takes a failing worker out. A block of which a vLLM worker announces a second copy takes two removals;
+    `count_event_copies=True` takes every repeat for a copy, and False none. Loading an adapter is taken to cost
     `adapter_load_time` seconds. A `replica` name makes it record its routes for `take_updates`.
     """
 
