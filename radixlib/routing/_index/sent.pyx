@@ -107,6 +107,7 @@ cdef class SentIndex:
             tip, node = tip or holding, self.tree.at(node).parent
         if not tip:
             return 0
+        self.last_stamp = max(self.last_stamp, stamp)  # or clearing the holder would spare it
         self.by_age.put(holder, stamp, microseconds(used_at))
         cdef Placement placement = Placement(stamp, tip, holdings.records[tip].lifetimes, True)
         self.confirm(holder, &placement)

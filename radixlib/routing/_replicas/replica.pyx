@@ -169,6 +169,7 @@ cdef int restore_prompt(Replica replica, const Held* record) except -1:
         pass
     if sent.has_room(worker.slot) and replica.peers.locate(sent, &record.head, sizeof(Held)):
         sent.restore(worker.slot, replica.fleet.now - record.age)
+        (<Pool>worker.pool).stamp = max((<Pool>worker.pool).stamp, sent.last_stamp)
     return 0
 
 

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from radixlib.events import BlockRemoved
 from tests.routing.fleets import CACHE_AWARE, Clock, fleet, matches, pick, send, tokens, warm
 
 
@@ -98,3 +99,39 @@ def test_a_restarted_workers_prompts_are_left_out():
     old.reset_worker("a")
     new.apply_updates(old.snapshot())
     assert new.stats().index_size == 8
+
+
+@pytest.mark.parametrize("forget", ["reset_worker", "add_worker", "remove_worker"])
+def test_what_was_restored_is_forgotten_with_its_worker(forget):
+    old, new = fleet(), fleet()
+    warm(old, "a", tokens(1, 640))
+    for _ in range(2):
+        new.apply_updates(old.snapshot())
+        assert held(new, [1]) == [1]
+        getattr(new, forget)("a")
+        assert (held(new, [1]), new.stats().index_size, len(new.snapshot())) == ([], 0, len(fleet().snapshot()))
+        if forget == "remove_worker":
+            new.add_worker("a")
+    warm(new, "a", tokens(2, 640))
+    assert held(new, [1, 2]) == [2]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_index_stays_sound_whenever_a_snapshot_comes(seed):
+    rng, clock = random.Random(seed), Clock()
+    router = fleet({"name": "least_delay", "block_size": 2, "max_tree_size": 60}, capacity=30, clock=clock)
+    routes, snapshots = [router.route([])], [b""]
+    steps = [
+        *[lambda: routes.append(send(router, rng.choice("abc"), rng.choices([1, 2], k=rng.randrange(16))))] * 4,
+        *[lambda: getattr(rng.choice(routes[-6:]), rng.choice(["first_token", "release", "cancel"]))()] * 4,
+        lambda: snapshots.append(router.snapshot()),
+        lambda: router.apply_updates(rng.choice(snapshots)),
+        lambda: rng.choice([router.reset_worker, router.add_worker])(rng.choice("abc")),
+        lambda: router.apply_events(rng.choice("abc"), [BlockRemoved([1])]),
+    ]
+    for clock.now in range(600):
+        rng.choice(steps)()
+        router.check()
+    for url in "abc":
+        router.reset_worker(url)
+    assert router.stats().index_size == 0

@@ -111,13 +111,14 @@ def test_both_halves_of_a_split_route_are_shared():
 
 def test_the_load_of_a_silent_replica_expires_and_its_prompts_stay():
     one, two = pair(clock=(clock := Clock()))
+    worker = two.worker("a")
     with one.route(tokens(1, 640), worker="a"):
         tell(one, two)
         for clock.now in range(1, 600):
             tell(one, two)
             assert two.stats().load == 1
         clock.now += 10
-        assert (two.stats().load, matches(two, tokens(1, 640))) == (0, {"a": 640})
+        assert (worker.load, matches(two, tokens(1, 640))) == (0, {"a": 640})
         tell(one, two)
         assert two.stats().load == 1
 
