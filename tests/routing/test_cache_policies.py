@@ -218,7 +218,7 @@ class TestLeastDelay:
         self.clock.now = 2
         route.first_token(cached_tokens=1000)
         _held = send(router, "a", tokens(3, 4000)), send(router, "a", tokens(4, 2000))
-        for self.clock.now, seconds in [(2, 6), (5, 3), (500, 2.4), (10**7, 2.4)]:
+        for self.clock.now, seconds in [(2, 6), (5, 3), (6, 2.4)]:
             assert scores(router)["a"] == pytest.approx(seconds, abs=0.01)
 
     def test_without_first_tokens_the_queue_drains_at_the_given_rate(self):
@@ -300,12 +300,14 @@ class TestLeastDelay:
     def test_questions_shorter_than_a_block_pin_nobody(self, as_text, first_tokens, question):
         clock, running = Clock(), deque()
         router = fleet(urls="abcd", clock=clock)
+        form = (lambda ids: "".join(chr(token % 251) for token in ids)) if as_text else list
+        system = form(tokens(0, 8192))
 
         def serve(count):
             for _ in range(count):
                 clock.now += 0.025
-                prompt = tokens(0, 8192) + tokens(round(clock.now * 40), question)
-                running.append(router.route("".join(chr(token % 251) for token in prompt) if as_text else prompt))
+                prompt = system + form(tokens(round(clock.now * 40), question))
+                running.append(router.route(prompt))
                 if len(running) > 4 and first_tokens:
                     running[-5].first_token()
                 if len(running) > 80:
@@ -327,7 +329,8 @@ class TestLeastDelay:
                 router.add_worker("cold")
             place = number % 41
             session, turn = divmod(number // 41 + place, 20)
-            running.append(router.route(tokens(0, 8000) + tokens(1 + place + 41 * session, 200 + 100 * turn)))
+            history = np.arange(200 + 100 * turn) + 100_000 * (1 + place + 41 * session)
+            running.append(router.route(np.append(np.arange(8000), history)))
             running[-1].first_token()
             counts[running[-1].worker.url] += 1
             if len(running) > decoding:

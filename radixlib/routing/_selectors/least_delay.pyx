@@ -1,295 +1,366 @@
-"""The selector of `least_delay`. Delays are measured in tokens of prefill work."""
+"""The selector of `least_delay`. Delays are in tokens of prefill on a worker of typical speed."""
 
 cimport cython
-from libc.math cimport INFINITY
-from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint16_t
+from libc.math cimport INFINITY, sqrt
+from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint64_t
 
-from radixlib._core.kernels cimport shortest_queue
+from radixlib._core.kernels cimport mix, shortest_queue
 from radixlib._core.memory cimport deallocate
 from radixlib._core.tree cimport NO_NODE, ROOT, NodeId
+from radixlib.routing._fleet.forecast cimport Outlook
 from radixlib.routing._fleet.pool cimport Pool, Request, Selector
 from radixlib.routing._fleet.worker cimport Charge, Worker
 from radixlib.routing._index.holdings cimport HeldNode, Holding, HoldingId, grow_zeroed
 from radixlib.routing._index.sent cimport SentIndex
-from radixlib.routing._selectors.warm_up cimport WarmUp
 
 
-# A prefill that runs late is not done: this share of it is owed until its first token.
-cdef double UNFINISHED = 0.1
-# Where first tokens are never reported, most open routes are past their prefill, and only this share of it is owed.
-cdef double UNSEEN_UNFINISHED = 0.02
-# Each request in prefill on an average worker waits for a recomputed token this many times over, and each in decode
-# that many.
-cdef double PREFILL_BYSTANDERS = 2
-cdef double DECODE_BYSTANDERS = 0.05
-# The weight of the latest request in the running means of load and of prefill speed.
-cdef double SMOOTHING = 1.0 / 64
-# The price of copying a prefix to another worker falls with the new conversations that each holder could expect from
-# it. First it falls so far that only a holder with nothing to do keeps an edge, and much later to nothing.
-cdef double FORKS_FOR_A_CHEAP_COPY = 4
-cdef double FORKS_FOR_A_FREE_COPY = 16
-cdef double CHEAP = 0.001
-# A worker that has had nothing while the average one had this many routes is left out: it is new, or never warmed up.
-cdef int64_t ROUTES_TO_BE_LEFT_OUT = 16
-# The share of a new conversation that a repeated prompt counts for: a few samples of one prompt belong together.
-cdef double FORKS_PER_REPEAT = 1.0 / 8
-# Of a prefix with more holders than this, each request weighs only so many, in turn.
+# How many times over another request waits for a computed token, by whether it is in prefill or in decode.
+cdef double PREFILL_WAITS = 2
+cdef double DECODE_WAITS = 0.02
+# Reading this many tokens of context slows a step as much as one more answer in the batch.
+cdef double CONTEXT_PER_ROUTE = 6400
+# The span of what counts as recent, in routes. Branches are recent for so many routes a worker.
+cdef double RECENT = 64
+# A prefix is free to copy once it has so many recent branches for each holder, the new one included.
+cdef double BRANCHES_TO_BE_FREE = 16
+# A worker's count of routes, and its credit, fade over so many routes a worker.
+cdef double FADING = 16
+# A worker that gets less than this much of an even split is underused.
+cdef double UNDERUSED = 0.75
+# A request weighs so many workers in turn, and so many holders and branches of a prefix.
 cdef int32_t MAX_WEIGHED = 32
-# Delays saturate here, so that a vector scan can hold them in 32 bits.
-cdef double MAX_DELAY = 1 << 29
-cdef double MAX_RATE = 1e9
+# Queues saturate here, so that a vector scan can hold them in 32 bits.
+cdef double MAX_QUEUE = 1 << 29
 
 
-cdef struct Backlog:
-    double done_at      # the value of `progress` at which the queue should be empty
-    int64_t work        # the worker's `prefill_work`, when last seen
-    double last_output  # the time of its latest first token
+# What a request needs to know of one worker.
+cdef struct Standing:
+    double late_at   # from this time on, its least queue grows
+    double price     # of a token that it computes, to the request and to its own decodes
+    int64_t last_routed
+    double routes    # the recent ones, as of `last_routed`
+    double credit    # as of `credited_at`
+    int64_t credited_at
 
 
 @cython.final
 cdef class LeastDelay(Selector):
     cdef double decode_weight
-    cdef double rate            # tokens a second
-    cdef double recent_tokens   # running means, whose ratio is the rate
-    cdef double recent_seconds
-    cdef bint sees_first_tokens
-    cdef double bystanders
-    cdef double progress        # what a busy worker has computed since some point in the past
+    cdef double others_waiting  # how many times over the requests on an average worker wait for a computed token
+    cdef double recent_routes   # of all workers
+    cdef double rate            # tokens a second, on a typical worker
+    cdef double progress        # what such a worker, always busy, has computed since some point in the past
     cdef double progress_at
-    cdef WarmUp warm_up         # a prompt that one of them is owed counts as cached there
 
-    # By slot. A worker's queue is `max(least_queues[i], done_at[i] - progress)`, so time passes without
-    # touching either array.
-    cdef Backlog* backlogs
-    cdef int32_t* least_queues
+    # By slot. Until a worker is late, its queue is `max(least_queues[i], done_at[i] - progress)`, so time passes
+    # without touching either array.
+    cdef Standing* standings
+    cdef int32_t* least_queues  # INT32_MAX unless it is a candidate
     cdef int32_t* done_at
-    cdef Py_ssize_t capacity
-    cdef Py_ssize_t cursor      # where the search among equals starts
+    cdef int32_t capacity
+    cdef int32_t cursor         # where the search among equal queues starts
 
     # For the current request.
-    cdef double token_cost
-    cdef int64_t common         # the length of a prefix that many conversations share
-    cdef double common_price    # what a token of it counts for, from 0 to 1
+    cdef int64_t tokens
+    cdef int64_t opening        # a match no longer than this is ignored
+    cdef int64_t shared         # the length of a prefix that many prompts branch from
+    cdef double shared_price    # of a token of it, from 0 to 1
+    cdef double margin          # within which choices are close, for a replica; else 0
+    cdef uint64_t salt          # of its draws
     cdef int32_t idlest
+    cdef double discount        # what its credit takes off its delay
+    cdef double forgone         # the delay that it would save if it held the prefix that `best` holds
     cdef int32_t best
     cdef double best_delay
+    cdef int64_t best_match
 
     def __cinit__(self, int64_t block_size, int64_t max_size, double prefill_rate, double decode_weight):
         self.block_size, self.max_size, self.decode_weight = block_size, max_size, decode_weight
-        self.rate, self.progress_at = min(prefill_rate, MAX_RATE), -INFINITY
-        self.estimates, self.prefill_rate = True, prefill_rate
-        self.warm_up = WarmUp()
+        self.estimates, self.prefill_rate, self.progress_at = True, prefill_rate, -INFINITY
 
     def __dealloc__(self):
-        deallocate(self.backlogs)
+        deallocate(self.standings)
         deallocate(self.least_queues)
         deallocate(self.done_at)
 
     cdef int add(self, Pool pool, Worker worker) except -1:
-        cdef Py_ssize_t capacity = 2 * len(pool.slots), slot
+        cdef int32_t capacity = 2 * len(pool.slots), slot
         if len(pool.slots) > self.capacity:
-            self.backlogs = <Backlog*>grow_zeroed(self.backlogs, self.capacity, capacity, sizeof(Backlog))
+            self.standings = <Standing*>grow_zeroed(self.standings, self.capacity, capacity, sizeof(Standing))
             self.least_queues = <int32_t*>grow_zeroed(self.least_queues, self.capacity, capacity, sizeof(int32_t))
             self.done_at = <int32_t*>grow_zeroed(self.done_at, self.capacity, capacity, sizeof(int32_t))
             for slot in range(self.capacity, capacity):
                 self.least_queues[slot] = INT32_MAX
             self.capacity = capacity
-        self.backlogs[worker.slot] = Backlog(0, 0, -INFINITY)
-        return self.warm_up.add(pool, worker)
-
-    cdef int remove(self, Pool pool, Worker worker) except -1:
-        return self.warm_up.remove(worker.slot)
+        self.standings[worker.slot].credit = self.standings[worker.slot].routes = 0
+        return 0
 
     cdef void changed(self, Pool pool, Worker worker) noexcept:
-        cdef Backlog* backlog = &self.backlogs[worker.slot]
-        advance(self, pool.guard.now)
-        cdef double queue = max(0.0, backlog.done_at - self.progress) + max(0, worker.prefill_work - backlog.work)
-        queue = min(queue, <double>worker.prefill_work)
-        backlog.done_at, backlog.work = self.progress + queue, worker.prefill_work
-
-        # Where first tokens are reported, only the oldest prefill can have made progress unseen.
-        cdef double floor = UNSEEN_UNFINISHED * worker.prefill_work
-        if self.sees_first_tokens and worker.first_prefill != NULL:
-            floor = worker.prefill_work - (1 - UNFINISHED) * worker.first_prefill.uncached
-        cdef double other = worker.foreign_work + self.decode_weight * worker.open_routes
-        self.least_queues[worker.slot] = <int32_t>min(floor + other, MAX_DELAY) if worker.is_candidate else INT32_MAX
-        self.done_at[worker.slot] = <int32_t>(min(queue + other, MAX_DELAY) + self.progress)
+        advance(self, pool)
+        cdef Standing* standing = &self.standings[worker.slot]
+        cdef double now = pool.guard.now, rate = self.rate
+        cdef Outlook outlook = pool.forecast.outlook(worker)
+        cdef double batch = worker.open_routes + worker.open_tokens / CONTEXT_PER_ROUTE
+        cdef double other = worker.slowness * (worker.foreign_work + self.decode_weight * batch)
+        cdef double least = other + rate * (outlook.least + max(0.0, now - outlook.late_at))
+        cdef double queue = other + rate * max(0.0, outlook.done_at - now)
+        self.least_queues[worker.slot] = <int32_t>min(least + 0.5, MAX_QUEUE) if worker.is_candidate else INT32_MAX
+        self.done_at[worker.slot] = <int32_t>min(queue + 0.5, MAX_QUEUE) + <int32_t>self.progress
+        standing.late_at, standing.last_routed = max(now, outlook.late_at), worker.last_routed
+        # A slow worker's cache is no smaller. Charged in full for its speed, it would leave the others' to overflow.
+        standing.price = sqrt(worker.slowness) * (1 + DECODE_WAITS * (worker.open_routes - worker.prefills))
 
     cdef int prepare(self, Pool pool, Request request) except -1:
-        advance(self, pool.guard.now)
-        cdef Py_ssize_t slots = min(len(pool.slots), self.capacity)
-        self.idlest = shortest_queue(self.least_queues, self.done_at, <int32_t>self.progress, slots, self.cursor)
-        if request.has_exclusions:
-            self.idlest = longest_unused(self, pool, self.idlest)
-        self.token_cost = 1 + self.bystanders
-        find_common_prefix(self, pool, request)
-        self.warm_up.prepare(pool, request)
+        weigh(self, pool, request, False)
         return 0
 
     cdef double score(self, Pool pool, Request request, Worker worker) noexcept:
-        cdef double cost = cost_of(self, request, pool.matched(request, worker))
-        return (queue_of(self, worker.slot) + (0 if worker.slot == self.warm_up.owed else cost)) / self.rate
+        cdef double delay = delay_of(self, pool, worker.slot, pool.matched(request, worker))
+        return (delay - (self.discount if worker.slot == self.idlest else 0)) / self.rate
 
     cdef Worker choose(self, Pool pool, Request request):
-        """Only the worker with the shortest queue, and those that hold more of the prompt than it does, can be best."""
-        cdef Py_ssize_t i
-        cdef int32_t slot
-        self.prepare(pool, request)
-        cdef int32_t idlest = self.idlest
-        self.best = idlest
-        self.best_delay = queue_of(self, idlest) + cost_of(self, request, pool.matched(request, pool.at(idlest)))
-        if self.warm_up.owed >= 0:
-            consider(self, pool, self.warm_up.owed, 0)
-        if pool.index.has_announced:
-            for i in range(pool.index.announced.matches.count):
-                slot = pool.index.announced.matches.found[i]
-                consider(self, pool, slot, cost_of(self, request, pool.index.announced.matches.lengths[slot]))
-        consider_holders(self, pool, request)
+        weigh(self, pool, request, True)
         return pool.at(self.best)
 
     cdef int routed(self, Pool pool, Request request, Worker worker) except -1:
-        cdef double prefills = pool.prefills if self.sees_first_tokens else guess_prefills(self, pool)
-        cdef double bystanders = PREFILL_BYSTANDERS * prefills + DECODE_BYSTANDERS * (pool.open_routes - prefills)
-        self.bystanders += SMOOTHING * (bystanders / pool.size - self.bystanders)
-        if worker.slot == self.idlest:
-            self.cursor = worker.slot + 1
-        if pool.index.sent.stopped_at != ROOT:
-            count_unseen_fork(pool.index.sent, request, pool.stamp)
-        return self.warm_up.routed(pool, request, worker, self.rate)
+        cdef double prefills = pool.prefills if pool.forecast.first_tokens else guess_prefills(pool)
+        cdef double waiting = PREFILL_WAITS * prefills + DECODE_WAITS * (pool.open_routes - prefills)
+        self.others_waiting += (waiting / pool.size - self.others_waiting) / RECENT
+        if worker.slot == self.idlest and self.discount:
+            add_credit(self, pool, self.idlest, -self.discount)
+        elif worker.slot == self.best and self.forgone:
+            add_credit(self, pool, self.idlest, 2 * self.forgone)
+        self.discount = self.forgone = 0
+        self.cursor = self.idlest + 1
+        count_route(self, pool, worker.slot)
+        return 0
 
-    cdef void prefilled(self, Pool pool, Worker worker, const Charge* charge, int64_t cached) noexcept:
-        cdef Backlog* backlog = &self.backlogs[worker.slot]
-        cdef double now = pool.guard.now
-        cdef int64_t computed = charge.tokens - cached if cached >= 0 else charge.uncached
-        advance(self, now)
-        self.sees_first_tokens = True
-        self.recent_tokens += SMOOTHING * (computed - self.recent_tokens)
-        self.recent_seconds += SMOOTHING * (now - max(charge.started, backlog.last_output) - self.recent_seconds)
-        if self.recent_seconds > 0 and self.recent_tokens > 0:
-            self.rate = min(max(self.recent_tokens / self.recent_seconds, 1.0), MAX_RATE)
-        backlog[0] = Backlog(self.progress + worker.prefill_work, worker.prefill_work, now)
+    cdef int routed_by_peer(self, Pool pool, Worker worker, const Charge* charge) except -1:
+        count_route(self, pool, worker.slot)
+        return 0
 
 
-cdef inline void advance(LeastDelay selector, double now) noexcept:
-    cdef Py_ssize_t slot
-    if now <= selector.progress_at:
+# Queues
+
+
+cdef inline void advance(LeastDelay selector, Pool pool) noexcept:
+    cdef int32_t slot
+    selector.rate = 1 / pool.forecast.pace
+    if pool.guard.now <= selector.progress_at:
         return
-    selector.progress += selector.rate * (now - selector.progress_at) if selector.progress_at > -INFINITY else 0
-    selector.progress_at = now
-    if selector.progress > MAX_DELAY:
+    selector.progress += selector.rate * (pool.guard.now - selector.progress_at)
+    selector.progress_at = pool.guard.now
+    if selector.progress > MAX_QUEUE:
         for slot in range(selector.capacity):
-            selector.backlogs[slot].done_at = max(0.0, selector.backlogs[slot].done_at - selector.progress)
             selector.done_at[slot] = <int32_t>max(0.0, selector.done_at[slot] - selector.progress)
         selector.progress = 0
 
 
-cdef double guess_prefills(LeastDelay selector, Pool pool) noexcept:
-    """Each request looks at one more worker, and takes the share of its work that should be left for the pool's."""
-    cdef Backlog* backlog = &selector.backlogs[pool.stamp % min(len(pool.slots), selector.capacity)]
-    return pool.prefills * max(0.0, backlog.done_at - selector.progress) / backlog.work if backlog.work else 0
-
-
 cdef inline double queue_of(LeastDelay selector, int32_t slot) noexcept:
-    return max(selector.least_queues[slot], selector.done_at[slot] - <int32_t>selector.progress)
+    cdef double lateness = selector.rate * max(0.0, selector.progress_at - selector.standings[slot].late_at)
+    return max(selector.least_queues[slot] + lateness, selector.done_at[slot] - <int32_t>selector.progress)
 
 
-cdef int32_t longest_unused(LeastDelay selector, Pool pool, int32_t slot) noexcept:
-    """Among those with as short a queue. One cursor over candidates that keep changing would starve some of them."""
-    cdef double queue = queue_of(selector, slot)
-    cdef int32_t other
-    for other in range(min(len(pool.slots), selector.capacity)):
-        if queue_of(selector, other) == queue and pool.at(other).last_routed < pool.at(slot).last_routed:
-            slot = other
+cdef int32_t find_idlest(LeastDelay selector, Pool pool, int32_t slots) noexcept:
+    """The scan knows of a worker's lateness only as of its last change, so a late winner is brought up to date."""
+    cdef int32_t slot = 0, start = selector.cursor % slots
+    for _ in range(MAX_WEIGHED):
+        slot = shortest_queue(selector.least_queues, selector.done_at, <int32_t>selector.progress, slots, start)
+        if selector.progress_at <= selector.standings[slot].late_at:
+            break
+        selector.changed(pool, pool.at(slot))
     return slot
 
 
-cdef inline double cost_of(LeastDelay selector, Request request, int64_t matched) noexcept:
-    cdef double own = request.num_tokens - max(matched, selector.common)
-    return selector.token_cost * (own + selector.common_price * max(0, selector.common - matched))
+cdef double guess_prefills(Pool pool) noexcept:
+    """Each request looks at one more worker, and takes the share of its work that should be left for the pool's."""
+    cdef Worker worker = pool.at(pool.stamp % len(pool.slots))
+    if worker is None or not worker.prefill_work:
+        return 0
+    cdef double left = max(0.0, worker.done_at - pool.guard.now)
+    return pool.prefills * min(1.0, left / pool.forecast.seconds_for(worker, worker.prefill_work))
 
 
-cdef void find_common_prefix(LeastDelay selector, Pool pool, Request request) noexcept:
-    """Computing a prefix from which many conversations start is an investment, so it is priced below its cost."""
-    cdef SentIndex index = pool.index.sent
-    cdef NodeId node = index.reached.node
-    cdef double forks, discount, saving = 0
-    cdef int32_t holders
-    cdef int64_t length = index.length_at(index.reached.depth)
-    cdef bint ends_inside = index.reached.within < index.tree.at(node).length
-    selector.common, selector.common_price = 0, 0
-    # A few opening words that two prompts have in common are not worth a page of any engine's cache.
-    if length < index.symbols.blocks[index.symbols.is_text] and 2 * length < request.prompt.length:
-        if ends_inside or index.tree.at(node).first_child != NO_NODE:
-            selector.common = request.to_tokens(length)
-            return
-    if ends_inside:
-        node = index.tree.at(node).parent
-    while node != ROOT:
-        if index.holdings.at(node).forks > 1:
-            holders = index.holdings.at(node).holder_count
-            forks = (index.recent_forks(node, pool.stamp) - 1) / (holders + 1)
-            discount = 1 if forks > FORKS_FOR_A_FREE_COPY else min(1 - CHEAP, forks / FORKS_FOR_A_CHEAP_COPY)
-            # Long conversations make few forks, but a worker without what most of the others hold would get no work.
-            if 2 * holders >= max(pool.size, 4) and is_left_out(pool, selector.idlest):
-                discount = 1
-            length = request.to_tokens(index.length_at(index.tree.at(node).depth))
-            if discount * length > saving:
-                saving, selector.common, selector.common_price = discount * length, length, 1 - discount
-        node = index.tree.at(node).parent
+# The choice
 
 
-cdef inline bint is_left_out(Pool pool, int32_t slot) noexcept:
-    return pool.stamp - pool.at(slot).last_routed > ROUTES_TO_BE_LEFT_OUT * pool.size
+cdef inline double work_of(LeastDelay selector, int64_t matched) noexcept:
+    """The tokens that a worker with this match is charged for."""
+    if matched <= selector.opening:
+        matched = 0
+    return selector.tokens - max(matched, selector.shared) + selector.shared_price * max(0, selector.shared - matched)
 
 
-cdef void count_unseen_fork(SentIndex index, Request request, int64_t stamp) noexcept:
-    """Prompts that differ only after their last whole block, as short questions do, grow no branches in the index.
-
-    They fill no cache either, so they can make a copy cheap but never free: an idle holder keeps them.
-    """
-    cdef HeldNode* held = index.holdings.at(index.stopped_at)
-    cdef int64_t start = index.length_at(index.symbols.count), length = request.prompt.length - start
-    cdef bint repeats = (
-        length >= held.tail_length and <uint16_t>request.prompt.digest_part(start, held.tail_length) == held.tail_digest
-    )
-    if not repeats or length > held.tail_length:
-        held.tail_length, held.tail_digest = length, <uint16_t>request.prompt.digest_part(start, length)
-    if index.recent_forks(index.stopped_at, stamp) < 2 * FORKS_FOR_A_CHEAP_COPY * (held.holder_count + 1):
-        index.add_forks(index.stopped_at, FORKS_PER_REPEAT if repeats else 1, stamp)
+cdef inline double delay_of(LeastDelay selector, Pool pool, int32_t slot, int64_t matched) noexcept:
+    cdef double work = work_of(selector, matched)
+    cdef double delay = queue_of(selector, slot) + work * (selector.standings[slot].price + selector.others_waiting)
+    return delay + handicap(selector, pool, slot, work) if selector.margin else delay
 
 
-cdef inline void consider(LeastDelay selector, Pool pool, int32_t slot, double cost) noexcept:
-    cdef double delay = queue_of(selector, slot) + cost
-    if selector.least_queues[slot] == INT32_MAX or delay > selector.best_delay:
+cdef double handicap(LeastDelay selector, Pool pool, int32_t slot, double work) noexcept:
+    """Where the choice is close, a replica prefers its own share of the workers, and draws lots after that."""
+    cdef double lot = (mix(selector.salt + slot) >> 32) / 4294967296.0
+    return min(selector.margin, 1 + work) * ((not pool.at(slot).is_in_share) + lot / 4)
+
+
+cdef void weigh(LeastDelay selector, Pool pool, Request request, bint is_choosing) noexcept:
+    """Finds `best` among the idlest worker, some others in turn, and those that hold a prefix of the prompt."""
+    cdef int32_t slots = min(len(pool.slots), selector.capacity), slot, weighed = 0
+    cdef Py_ssize_t i
+    advance(selector, pool)
+    selector.margin = selector.salt = 0
+    if pool.settings.draws_ties and is_choosing:
+        pool.share.deal(pool.guard, pool.slots)
+        selector.margin, selector.salt = 1 + pool.share.unseen_tokens / pool.size, pool.guard.random_bits()
+    selector.idlest = selector.best = find_idlest(selector, pool, slots)
+    cdef int64_t held = pool.matched(request, pool.at(selector.idlest))
+    selector.tokens, selector.opening = request.num_tokens, opening_words(pool.index.sent, request)
+    find_shared_prefix(selector, pool, request, held)
+    selector.best_delay, selector.best_match = delay_of(selector, pool, selector.idlest, held), held
+
+    slot = (<uint64_t>pool.stamp * MAX_WEIGHED + selector.salt) % slots
+    for _ in range(slots):
+        consider(selector, pool, slot, 0)
+        weighed += selector.least_queues[slot] != INT32_MAX
+        if weighed == MAX_WEIGHED:
+            break
+        slot = slot + 1 if slot + 1 < slots else 0
+    if pool.index.has_announced:
+        for i in range(pool.index.announced.matches.count):
+            slot = pool.index.announced.matches.found[i]
+            consider(selector, pool, slot, pool.index.announced.matches.lengths[slot])
+    consider_holders(selector, pool, request, is_choosing)
+
+    selector.discount = selector.forgone = 0
+    if selector.best_match > held and is_underused(selector, pool, selector.idlest):
+        apply_credit(selector, pool, held)
+
+
+cdef inline void consider(LeastDelay selector, Pool pool, int32_t slot, int64_t matched) noexcept:
+    if selector.least_queues[slot] == INT32_MAX:
         return
+    cdef double delay = delay_of(selector, pool, slot, matched)
     if delay < selector.best_delay or (
-        selector.best != selector.idlest and pool.at(slot).last_routed < pool.at(selector.best).last_routed
+        delay == selector.best_delay
+        and selector.standings[slot].last_routed < selector.standings[selector.best].last_routed
     ):
-        selector.best, selector.best_delay = slot, delay
+        selector.best, selector.best_delay, selector.best_match = slot, delay, matched
 
 
-cdef void consider_holders(LeastDelay selector, Pool pool, Request request) noexcept:
+cdef void consider_holders(LeastDelay selector, Pool pool, Request request, bint takes_turn) noexcept:
     cdef SentIndex index = pool.index.sent
     cdef NodeId node = index.reached.node
-    cdef double least_queue = queue_of(selector, selector.idlest), cost, own_cost
+    cdef double least_queue = queue_of(selector, selector.idlest)
+    cdef double least_price = selector.others_waiting + (0 if pool.forecast.unusual else 1)
     cdef HoldingId holding
     cdef HeldNode* held
     cdef Holding* record
-    cdef int32_t depth
+    cdef int64_t length
     while node != ROOT:
-        depth = index.tree.at(node).depth
-        cost = cost_of(selector, request, request.to_tokens(index.length_at(depth)))
-        if least_queue + cost >= selector.best_delay:
+        length = request.to_tokens(index.length_at(index.tree.at(node).depth))
+        if least_queue + least_price * work_of(selector, length) > selector.best_delay:
             return
         held = index.holdings.at(node)
         holding = held.resume
         for _ in range(min(held.holder_count, MAX_WEIGHED)):
             record = &index.holdings.records[holding or held.first]
             if index.trusts(record):
-                own_cost = cost
-                if record.depth < depth:
-                    own_cost = cost_of(selector, request, request.to_tokens(index.length_at(record.depth)))
-                consider(selector, pool, record.holder, own_cost)
+                if record.depth < index.tree.at(node).depth:
+                    consider(selector, pool, record.holder, request.to_tokens(index.length_at(record.depth)))
+                else:
+                    consider(selector, pool, record.holder, length)
             holding = record.next
-        held.resume = holding
+        if takes_turn:
+            held.resume = holding
         node = index.tree.at(node).parent
+
+
+cdef int64_t opening_words(SentIndex index, Request request) noexcept:
+    """The match, if it is only a few words that different prompts begin with. No engine would cache so little."""
+    cdef int64_t length = index.length_at(index.reached.depth)
+    if length >= index.symbols.blocks[index.symbols.is_text] or 2 * length >= request.prompt.length:
+        return 0
+    cdef NodeId node = index.reached.node
+    if index.reached.within == index.tree.at(node).length and index.tree.at(node).first_child == NO_NODE:
+        return 0  # the whole of an earlier prompt
+    return request.to_tokens(length)
+
+
+# A copy of a prefix is an investment, so the request that makes it does not pay for all of it.
+
+
+cdef void find_shared_prefix(LeastDelay selector, Pool pool, Request request, int64_t held) noexcept:
+    """Of the prefixes that are longer than `held`, the one whose branches take the most off its price."""
+    cdef SentIndex index = pool.index.sent
+    cdef NodeId node = index.reached.node
+    cdef double price, saving = 0
+    cdef int64_t length
+    selector.shared, selector.shared_price = 0, 1
+    if index.reached.within < index.tree.at(node).length:
+        node = index.tree.at(node).parent
+    while node != ROOT:
+        length = request.to_tokens(index.length_at(index.tree.at(node).depth))
+        if length - held <= saving:
+            return
+        price = price_of_copy(pool, node)
+        if (1 - price) * (length - held) > saving:
+            saving, selector.shared, selector.shared_price = (1 - price) * (length - held), length, price
+        node = index.tree.at(node).parent
+
+
+cdef inline double price_of_copy(Pool pool, NodeId node) noexcept:
+    """From 1 down to 0. It falls steeply at first, but an idle holder keeps its edge until the very end."""
+    cdef int32_t holders = pool.index.sent.holdings.at(node).holder_count + 1
+    cdef double branches = max(0.0, recent_branches(pool, node) - 2)  # one edit or retry makes two
+    cdef double left = max(0.0, 1 - branches / (BRANCHES_TO_BE_FREE * holders))
+    return left * left * left * left
+
+
+cdef double recent_branches(Pool pool, NodeId node) noexcept:
+    """Where there are too many to count, it extrapolates from how long ago the newest of them were used."""
+    cdef SentIndex index = pool.index.sent
+    cdef NodeId child = index.tree.at(node).first_child
+    cdef double window = RECENT * pool.size, age, oldest = 1
+    cdef int32_t count = 0
+    for _ in range(MAX_WEIGHED):
+        if child == NO_NODE:
+            return count
+        age = pool.stamp - index.holdings.records[index.holdings.at(child).first].stamp
+        count, oldest = count + (age < window), max(oldest, age)
+        child = index.tree.at(child).next_sibling
+    return count * max(1.0, window / oldest)
+
+
+cdef inline double faded(Pool pool, double amount, int64_t since) noexcept:
+    return amount * max(0.0, 1 - (pool.stamp - since) / (FADING * pool.size))
+
+
+cdef inline void count_route(LeastDelay selector, Pool pool, int32_t slot) noexcept:
+    cdef Standing* standing = &selector.standings[slot]
+    standing.routes = faded(pool, standing.routes, standing.last_routed) + 1
+    selector.recent_routes = faded(pool, selector.recent_routes, pool.stamp - 1) + 1
+
+
+cdef inline bint is_underused(LeastDelay selector, Pool pool, int32_t slot) noexcept:
+    cdef Standing* standing = &selector.standings[slot]
+    return faded(pool, standing.routes, standing.last_routed) * pool.size < UNDERUSED * selector.recent_routes
+
+
+cdef inline double credit_of(LeastDelay selector, Pool pool, int32_t slot) noexcept:
+    return faded(pool, selector.standings[slot].credit, selector.standings[slot].credited_at)
+
+
+cdef inline void add_credit(LeastDelay selector, Pool pool, int32_t slot, double amount) noexcept:
+    cdef Standing* standing = &selector.standings[slot]
+    standing.credit, standing.credited_at = max(0.0, credit_of(selector, pool, slot) + amount), pool.stamp
+
+
+cdef void apply_credit(LeastDelay selector, Pool pool, int64_t held) noexcept:
+    """The idlest worker gets a prefix that it lacks once passing it over has cost half as much as computing that."""
+    cdef double delay = delay_of(selector, pool, selector.idlest, held)
+    cdef double delay_if_held = delay_of(selector, pool, selector.idlest, selector.best_match)
+    selector.discount = min(credit_of(selector, pool, selector.idlest), delay - delay_if_held)
+    if delay - selector.discount < selector.best_delay:
+        selector.best = selector.idlest
+    else:
+        selector.forgone = max(0.0, selector.best_delay - delay_if_held)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.routing.fleets import POLICIES, Clock, fleet, pick, tokens
+from tests.routing.fleets import CACHE_AWARE, POLICIES, Clock, fleet, pick, tokens
 
 URLS = "abcdefgh"
 
@@ -17,15 +17,13 @@ def acquainted(policy, count, clock):
     return routers
 
 
-@pytest.mark.parametrize(
-    "policy", [name for name in POLICIES if name not in ("bucket", "least_delay")]
-)  # it goes by the prompt's length
+@pytest.mark.parametrize("policy", [name for name in POLICIES if name != "bucket"])  # it goes by the prompt's length
 def test_strangers_with_one_seed_do_not_all_pick_the_same_idle_worker(policy):
     routers = [fleet(policy, URLS, replica=f"router-{number}") for number in range(16)]
     assert len({pick(router, tokens(number, 640)) for number, router in enumerate(routers)}) >= 5
 
 
-@pytest.mark.parametrize("policy", ["cache_aware", "kv_cost", "least_load", "load_balanced_cache_aware"])
+@pytest.mark.parametrize("policy", [*CACHE_AWARE, "least_load"])
 @pytest.mark.parametrize("count", [2, 3, 8])
 def test_replicas_that_have_heard_from_each_other_pick_different_ones(policy, count):
     routers = acquainted(policy, count, Clock())
