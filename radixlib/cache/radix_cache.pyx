@@ -309,6 +309,8 @@ cdef InsertResult insert(LayeredCache cache, object namespace, Insertion* insert
         result.window_array = new_slots(insertion.window_pages)
         kept_window = slots_data(result.window_array)
     compare(cache, insertion, kept, kept_window)
+    if may_split(cache, insertion):  # otherwise 64-bit ids are checked as they are copied, before anything changes
+        cache.tokens.check_wide((insertion.reached.depth - insertion.base) * cache.page_size)
     result.duplicate_array = not_kept(insertion.slots, kept, insertion.duplicates)
     result.window_duplicate_array = not_kept(insertion.window_slots, kept_window, insertion.window_duplicates)
     if insertion.state != NO_STATE and insertion.state != insertion.cached_state:
@@ -320,6 +322,11 @@ cdef InsertResult insert(LayeredCache cache, object namespace, Insertion* insert
     if result.node.id == ROOT:
         result.node.namespace = namespace
     return result
+
+
+cdef inline bint may_split(LayeredCache cache, const Insertion* insertion) noexcept:
+    cdef bint inside_node = insertion.reached.within < cache.store.at(insertion.reached.node).link.length
+    return inside_node or insertion.duplicates.count > 0 or cache.window is not None
 
 
 cdef object not_kept(const uint32_t* offered, const uint32_t* kept, Differences differences):

@@ -44,7 +44,7 @@ class Request:
 class Engine:
     STEPS = ("acquire", "end_transfer") * 3 + ("advance",) * 6 + ("release",) * 2
     STEPS += ("decode", "speculate", "load_back", "evict", "end_session", "take_transfers", "take_transfers")
-    STEPS += ("invalidate",)
+    STEPS += ("invalidate", "recompute")
 
     def __init__(self, rng, kind, policy, stable=None):
         self.rng, self.kind, self.stable = rng, kind, rng.random() < 0.5 if stable is None else stable
@@ -206,6 +206,26 @@ class Engine:
             request.spell(request.tokens + tokens)
             self.advance(request)
 
+    def recompute(self):
+        """Compute a prompt again, as for its logprobs, and then ask for room that only its duplicates can give."""
+        if not self.prompts:
+            return
+        manager, tokens = self.manager, self.rng.choice(self.prompts[-6:])
+        lease = self.ask(manager.acquire, tokens, max_cached=0)
+        self.spoilt[lease.slots] = False
+        request = Request(lease, None, None, [], 0)
+        request.spell(tokens)
+        self.requests.append(request)
+        self.advance(request)
+        available = min(manager.available_size, manager.window_available_size if self.kind.window else manager.capacity)
+        pages = len(lease.slots)
+        with contextlib.suppress(CapacityError):
+            self.grow(request, lease.reserve, available + self.page_size)
+            self.kv[lease.slots[pages:]] = GARBAGE
+            self.window_kv[lease.window_slots[pages - len(lease.slots) :]] = GARBAGE
+            self.verify()
+        self.release(request)
+
     def speculate(self):
         """Compute drafts in reserved room, then keep some. The state is left spoilt if the request ends there."""
         ready = [request for request in self.requests if 0 < request.computed == len(request.tokens)]
@@ -234,7 +254,8 @@ class Engine:
             self.prompts.append(request.tokens)
             if request.session is not None:
                 self.histories[request.session] = request.tokens
-            self.call(request.lease.release, self.rng.choice(OUTCOMES), finished=self.rng.random() < 0.9)
+            ending = {"answer_len": self.rng.choice([None, 0, 300]), "finished": self.rng.random() < 0.9}
+            self.call(request.lease.release, self.rng.choice(OUTCOMES), **ending)
 
     def invalidate(self):
         """Any slot: one that is free or cached, or that a lease, a session or a transfer holds."""

@@ -119,7 +119,7 @@ def world():
 
 @pytest.mark.parametrize(("ids", "error", "message"), BAD_IDS.values(), ids=BAD_IDS)
 def test_bad_ids(world, ids, error, message):
-    cache, _, manager, lease = world
+    cache, node, manager, lease = world
     for name, call in (
         ("tokens", cache.match_prefix),
         ("tokens", cache.peek),
@@ -129,6 +129,9 @@ def test_bad_ids(world, ids, error, message):
         ("tokens", lambda ids: manager.acquire(ids, session="new")),
         ("tokens", manager.load_back),
         ("tokens", lease.extend),
+        ("tokens", lambda ids: cache.count_request(node, ids)),
+        ("slots", cache.invalidate),
+        ("slots", manager.invalidate),
     ):
         with pytest.raises(error, match=f"^{name}.*{message}"):
             call(ids)
@@ -164,6 +167,7 @@ BAD_CALLS = [
     (lambda manager, **_: manager.acquire([1], max_cached=-1), ValueError, "max_cached"),
     (lambda manager, **_: manager.acquire([1], allocate=-1), ValueError, "allocate"),
     (lambda manager, **_: manager.acquire([1], headroom=0.1), TypeError, "headroom"),
+    (lambda manager, **_: manager.acquire([1], lookahead=-1), ValueError, "lookahead"),
     (lambda manager, **_: manager.acquire([1], session=[]), TypeError, "session"),
     (lambda manager, **_: manager.release_session([]), TypeError, "session"),
     (lambda lease, **_: lease.commit(10), ValueError, "n is 10"),
@@ -172,6 +176,7 @@ BAD_CALLS = [
     (lambda lease, **_: lease.truncate(3), ValueError, "4 tokens are committed"),
     (lambda lease, **_: lease.truncate(10), ValueError, "n is 10"),
     (lambda lease, **_: lease.reserve(-1), ValueError, "-1"),
+    (lambda lease, **_: lease.reserve(1, headroom=-1), ValueError, "headroom"),
     (lambda lease, **_: lease.reserve(2**26), ValueError, "limit"),
     (lambda **_: RadixCache().insert([1], [1], window_slots=[1]), ValueError, "no window"),
     (lambda **_: RadixCache().insert([1], [1], state=1), ValueError, "not recurrent"),
@@ -182,6 +187,7 @@ BAD_CALLS = [
     (lambda **_: RadixCache(4, host=HostTier(3)), ValueError, "capacity"),
     (lambda **_: HostTier(64, "write_bak"), ValueError, "did you mean 'write_back'"),
     (lambda **_: CacheManager(3, page_size=4), ValueError, "capacity"),
+    (lambda **_: CacheManager(4, stable_slots="yes"), TypeError, "stable_slots"),
     (lambda **_: CacheManager(1e6), TypeError, "capacity"),
     (lambda **_: CacheManager(4, first_slot=2**31 - 3), ValueError, "capacity"),
     (lambda **_: CacheManager(4, window=2), ValueError, "window_capacity"),
@@ -224,6 +230,25 @@ def test_a_list_that_is_emptied_while_it_is_read():
     tokens += [Meddling(tokens.clear), *range(3, 1000)]
     cache.insert(tokens, range(999))
     assert cache.peek(range(1, 1000)) == 999
+
+
+@pytest.mark.parametrize("bad", [-1, 2**32 + 3])
+@pytest.mark.parametrize("position", [0, 3, 4, 9, 10])
+@pytest.mark.parametrize("eviction", ["lru", "adaptive"])
+def test_a_64_bit_id_is_checked_wherever_it_stands(eviction, position, bad):
+    """Such ids are not copied first, so each step checks its own: the match, the new pages and the partial page."""
+    cache, manager = RadixCache(2, eviction), CacheManager(64, 2, eviction)
+    cache.insert(range(6), range(3))
+    with manager.acquire(range(6)) as lease:
+        lease.commit(6)
+    tokens, before = array.array("q", range(11)), (books(cache), books(manager.cache))
+    tokens[position] = bad
+    inserts = [lambda ids: cache.insert(ids, range(5)), lambda ids: cache.insert(ids, [0, 7, 2, 8, 9])]
+    for call in cache.peek, cache.match_prefix, manager.acquire, *inserts:
+        with pytest.raises(ValueError, match=rf"tokens\[{position}\].*{bad}"):
+            call(tokens)
+    assert (books(cache), books(manager.cache)) == before
+    tokens.append(0)  # an array cannot grow while anyone holds its buffer
 
 
 def test_slots_that_are_spoilt_after_they_were_checked():
