@@ -4,7 +4,6 @@ import argparse
 import fnmatch
 import itertools
 import sys
-import time
 from array import array
 from collections.abc import Iterator
 from functools import cache, partial
@@ -20,10 +19,12 @@ from tests.integrations.sglang.engine import Engine, Request
 from tests.integrations.sglang.flags import ADAPTIVE
 
 POOL = 1_000_000
-# Each name's number of running requests, and the least that adaptive's hit rate must be over the stock cache's.
-HIT_ROWS = {"hits": (8, 1.7), "hits-crowded": (48, None)}
-# A decode step takes the scheduler a millisecond, so whole answers would take a quarter of an hour for each row.
-ANSWER_SHARE = 1 / 16
+ROUNDS = 5
+# The most requests that run at once in each row, and the gain in hit rate that it must show.
+HIT_ROWS = {"hits": (8, Faster(1.7)), "hits-crowded": (48, Faster())}
+# Without a model, the scheduler's steps take all the time. So prompts are not chunked, and answers are cut.
+FEW_STEPS = "--chunked-prefill-size -1 --disable-overlap-schedule"
+ANSWER_DIVISOR = 16
 
 
 @cache
@@ -31,26 +32,28 @@ def conversations() -> Trace:
     return read_trace(workloads.CONVERSATION_TRACE) if workloads.CONVERSATION_TRACE.is_file() else generate_trace()
 
 
-def requests(answer_share: float = 1) -> Iterator[Request]:
+def requests(answer_divisor: int = 1) -> Iterator[Request]:
     trace = conversations()
     for index, length in enumerate(trace.output_lengths):
-        yield Request(array("q", trace.tokens(index).astype(np.int64).tobytes()), max(1, round(length * answer_share)))
+        prompt = array("q", trace.tokens(index).astype(np.int64).tobytes())
+        yield Request(prompt, max(1, round(length / answer_divisor)))
 
 
-def replay(flags: str, running: int, answer_share: float) -> tuple[float, float]:
-    """The hit rate in percent, and the whole process's CPU milliseconds for a request."""
-    engine = Engine(f"--max-total-tokens {POOL} --page-size 16 --max-running-requests {running} {flags}")
-    started = time.process_time()
-    replies = engine.run(requests(answer_share), at_once=running)
-    cost = (time.process_time() - started) / len(replies) * 1e3
-    return 100 * sum(reply.cached_tokens for reply in replies) / conversations().input_lengths.sum(), cost
+def hit_rate(flags: str, running: int) -> float:
+    """The percentage of prompt tokens that SGLang reports as cached, when `running` requests are always open."""
+    engine = Engine(f"--max-total-tokens {POOL} --page-size 16 --max-running-requests {running} {FEW_STEPS} {flags}")
+    replies = engine.run(requests(ANSWER_DIVISOR), at_once=running)
+    assert not any(reply.aborted for reply in replies)
+    return 100 * sum(reply.cached_tokens for reply in replies) / conversations().input_lengths.sum()
 
 
 def time_calls(flags: str, page_size: int, count: int, step_by_step: bool = False, **params: bool) -> Sample:
     """Microseconds for each of `count` requests, once those before them have filled the pool."""
     caller, coming, costs, hits = Caller(flags, POOL, page_size, clock=now, **params), requests(), [], 0
+    assert flags or type(caller.cache.tree_core).__name__ == "RustUnifiedTreeCore"
     for request in itertools.islice(coming, 100):
         caller.serve(request.prompt, request.answer_len)
+        caller.cache.take_events()
     for request in itertools.islice(coming, count):
         caller.spent = 0
         hits += caller.serve(request.prompt, request.answer_len, step_by_step=step_by_step)
@@ -73,37 +76,51 @@ SPEED_ROWS = [
 ]
 
 
+def speed_table(rows: list[Row]) -> list[str]:
+    """Prints the rows, saves them if they are all there, and returns their verdicts."""
+    table = report.LiveTable(("SGLang's calls to the cache for", "Its Rust cache", "radixlib", "Result"))
+    verdicts = []
+    for row in rows:
+        result = compare(row, ROUNDS)
+        costs = (f"{report.figure(side.mean)} µs" for side in (result.other, result.ours))
+        table.add([row.label, *costs, row.goal.describe(result.score)])
+        verdicts.append(row.goal.verdict(result.score))
+    if rows == SPEED_ROWS:
+        table.save("sglang_speed", f"{machine()}; median of {ROUNDS} alternating rounds.")
+    return verdicts
+
+
+def hit_table(names: list[str]) -> list[str]:
+    """As `speed_table`. Nothing is saved or judged on generated chats."""
+    table, verdicts = report.LiveTable(("Requests running", "Stock cache", "`adaptive`", "Gain")), []
+    for running, goal in map(HIT_ROWS.get, names):
+        stock, ours = hit_rate("", running), hit_rate(ADAPTIVE, running)
+        table.add([str(running), f"{stock:.2f}%", f"{ours:.2f}%", f"{ours / stock:.2f}x"])
+        verdicts.append(goal.verdict(ours / stock))
+    if not workloads.CONVERSATION_TRACE.is_file():
+        return [""] * len(names)
+    if names == list(HIT_ROWS):
+        table.save("sglang_hits", f"The share of prompt tokens found in the cache, in a pool of {POOL:,} tokens.")
+    return verdicts
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("patterns", nargs="*", metavar="ROW", default=["*"], help="run only these rows")
-    parser.add_argument("--answer-share", type=float, default=ANSWER_SHARE, help="of each answer, in the rows of hits")
-    options = parser.parse_args()
     names = [*(row.name for row in SPEED_ROWS), *HIT_ROWS]
-    chosen = {name for pattern in options.patterns for name in fnmatch.filter(names, pattern)}
+    chosen = {name for pattern in parser.parse_args().patterns for name in fnmatch.filter(names, pattern)}
     if not chosen:
         parser.error(f"the rows are {', '.join(names)}")
     print(f"{machine()}. {conversations()!r}, in a pool of {POOL:,} tokens.\n")
-    verdicts = []
 
-    if rows := [row for row in SPEED_ROWS if row.name in chosen]:
-        table = report.LiveTable(("SGLang's calls for", "Its Rust cache", "radixlib", "Result", "Meets"))
-        for row in rows:
-            result = compare(row, rounds=5)
-            verdicts.append(row.goal.verdict(result.score))
-            costs = (f"{report.figure(side.mean)} µs" for side in (result.other, result.ours))
-            table.add([row.label, *costs, row.goal.describe(result.score), verdicts[-1]])
+    verdicts = speed_table(rows) if (rows := [row for row in SPEED_ROWS if row.name in chosen]) else []
+    if hit_rows := [name for name in HIT_ROWS if name in chosen]:
         print()
-
-    if hit_rows := [HIT_ROWS[name] for name in HIT_ROWS if name in chosen]:
-        table = report.LiveTable(("Running", "Stock hits", "adaptive", "Result", "CPU: stock, adaptive", "Meets"))
-        for running, must in hit_rows:
-            stock, ours = (replay(flags, running, options.answer_share) for flags in ("", ADAPTIVE))
-            gain = ours[0] / stock[0]
-            # The bound is for the public trace, not for generated chats.
-            verdicts.append(Faster(must).verdict(gain) if workloads.CONVERSATION_TRACE.is_file() else "")
-            costs = f"{stock[1]:.1f}, {ours[1]:.1f} ms"
-            table.add([str(running), f"{stock[0]:.2f}%", f"{ours[0]:.2f}%", f"{gain:.2f}x", costs, verdicts[-1]])
-    return int("MISSED" in verdicts)
+        verdicts += hit_table(hit_rows)
+    ran = [name for name in names if name in chosen]
+    if missed := [name for name, verdict in zip(ran, verdicts, strict=True) if verdict == "MISSED"]:
+        print(f"\nMissed the must: {', '.join(missed)}", file=sys.stderr)
+    return 1 if missed else 0
 
 
 if __name__ == "__main__":

@@ -165,11 +165,12 @@ class RadixlibCache(BasePrefixCache):  # type: ignore[misc]
 
     def _read(self, key: Any) -> tuple[NDArray[np.uint32], Namespace]:
         """The key's words and namespace. SGLang cannot extend the array while this view of it lives."""
-        tokens = np.frombuffer(key.token_ids, np.int64)[: key.limit]
-        if self._is_eagle:
+        ids, limit = key.token_ids, key.limit
+        words = np.frombuffer(ids, np.uint32, -1 if limit is None else min(limit, len(ids)) * _WORDS)
+        if self._is_eagle and len(words):
             # A position's KV also depends on the token after it, so the first token only chooses the tree.
-            return tokens[1:].view(np.uint32), (key.extra_key, key.cache_salt, *tokens[:1].tolist())
-        return tokens.view(np.uint32), (key.extra_key, key.cache_salt)
+            return words[_WORDS:], (key.extra_key, key.cache_salt, ids[0])
+        return words, (key.extra_key, key.cache_salt)
 
 
 def _priority(req: Any, end: int) -> int:

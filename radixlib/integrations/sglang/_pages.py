@@ -40,7 +40,7 @@ class PageTable:
     def assign(self, slots: Slots, first_indices: Any) -> None:
         """`slots`, a tail of the last offer, now stand for the pages that begin at these KV indices."""
         self._free_count -= len(slots)
-        self._starts.index_put_((self._upload(slots),), first_indices)
+        self._starts.scatter_(0, self._upload(slots), first_indices)
 
     def indices(self, slots: Slots) -> Any:
         """The KV index of each token in these pages, as an int64 tensor on the device."""

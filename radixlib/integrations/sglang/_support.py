@@ -25,6 +25,7 @@ _REQUIRED_SETTINGS = {
     "dllm_algorithm": None,
     "kv_canary": "none",
 }
+_MISSING_POLICIES = ("tlru", "joint_lru", "state_cost")
 
 
 def check_version() -> None:
@@ -51,6 +52,10 @@ def check_configuration(context: Any) -> None:
         value = getattr(settings, flags[0])
         flag = f"--{flags[0].replace('_', '-')}{'' if value is True else f' {value}'}"
         raise ConfigError(f"radixlib was not tested with {flag}: drop that, or drop {_WAY_OUT}")
+    if params.eviction_policy in _MISSING_POLICIES:
+        raise ConfigError(
+            f"radixlib has no --radix-eviction-policy {params.eviction_policy}: choose adaptive, or drop {_WAY_OUT}"
+        )
 
     allocator, rows = type(params.token_to_kv_pool_allocator), type(params.req_to_token_pool)
     untested = {

@@ -1,5 +1,8 @@
 """The backend never reads the device. Tensors on torch's `meta` device have no values, so any read raises."""
 
+import os
+import subprocess
+import sys
 from array import array
 
 import pytest
@@ -35,3 +38,23 @@ def test_the_rank_that_publishes_events_frees_the_same_pages_as_the_others():
             caller.serve(array("q", request.prompt), request.answer_len)
         free_pages.append((caller.allocator.free_pages.tolist(), caller.rows.req_to_token[:, :256].tolist()))
     assert free_pages[0] == free_pages[1]
+
+
+def test_adaptive_evicts_the_same_pages_in_every_process():
+    """Tensor-parallel ranks each decide alone, in processes where a namespace has different hashes and addresses."""
+    script = """
+import random
+from radixlib import RadixCache
+cache, rng = RadixCache(2, "adaptive"), random.Random(0)
+for request in range(5000):
+    chat = int(rng.expovariate(0.02)) + request // 10
+    tokens, namespace = [chat] * 2 * rng.randint(10, 200), (None, rng.choice([None, "a", "b"]))
+    cache.count_request(cache.match_prefix(tokens, namespace, count=False).node, tokens, namespace)
+    cache.insert(tokens, range(request * 200, request * 200 + len(tokens) // 2), namespace, answer_len=chat % 200)
+    print(cache.evict(max(0, cache.total_size - 10_000)).slots.tobytes().hex())
+"""
+    first, second = (
+        subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": seed})
+        for seed in "12"
+    )
+    assert first == second and len(first.split()) > 1000

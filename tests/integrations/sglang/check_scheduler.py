@@ -13,7 +13,7 @@ from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.multimodal.modality import Modality
 
 from radixlib.integrations.sglang._cache import RadixlibCache
-from tests.integrations.sglang.engine import Engine, Request, change_cache_params
+from tests.integrations.sglang.engine import Engine, Request, change_cache_params, sampling
 from tests.integrations.sglang.flags import ADAPTIVE, RADIXLIB
 from tests.integrations.sglang.worker import IMAGES, CheckingWorker, WrongPage, answer_to, traffic
 
@@ -139,6 +139,20 @@ def test_a_prompt_that_attends_both_ways_is_shared_as_by_the_stock_cache():
     requests = [Request(prompt, 3, {"bidir_prefix_len": 12}) for prompt in prompts * 2]
     hits = [cached(Engine(f"{ROOMY} {flags}").run(requests)) for flags in ("", RADIXLIB)]
     assert hits[0] == hits[1] == [0, 12, 0, 12, 12, 12]
+
+
+def test_beam_search_reads_cached_prompts_and_loses_no_page():
+    """Beams need logits, so the model runs here, with random weights."""
+    beams = {"sampling_params": sampling(5, beam_width=3, n=3)}
+    requests = [Request([1] * 40 + [token] * 160, 5, options) for token in (2, 3, 4) for options in ({}, beams)]
+    results = []
+    for flags in "", ADAPTIVE:
+        engine = Engine(f"{TIGHT} {flags}")
+        del engine.scheduler.tp_worker.forward_batch_generation
+        results.append(engine.run(requests))
+    assert results[0] == results[1] and cached(results[1]) == [0, 199, 40, 199, 40, 199]
+    assert not any(reply.aborted for reply in results[1]) and engine.cache.tree.stats().evicted_tokens
+    assert_no_page_is_lost(engine)
 
 
 def test_a_flush_forgets_everything():

@@ -86,7 +86,7 @@ def test_a_pool_of_another_class_is_refused(pool):
     ("flags", "message"),
     [
         ("--enable-streaming-session", "not tested with --enable-streaming-session"),
-        ("--radix-eviction-policy joint_lru", "unknown eviction policy 'joint_lru'.*adaptive"),
+        ("--radix-eviction-policy joint_lru", "has no --radix-eviction-policy joint_lru: choose adaptive"),
         ('--radix-eviction-policy-config {"speed":1}', "unknown lru option 'speed'"),
     ],
 )

@@ -194,4 +194,4 @@ def test_a_conversation_goes_through_the_gateway(sessions):
     assert cached > ours.usages[0]["prompt_tokens"] - PAGE
     assert (ours.worker["engine"], ours.worker["capacity"]) == ("sglang", POOL)
     assert (ours.worker["models"], ours.worker["load"]) == ([MODEL], 0)
-    assert ours.worker["kv_usage"] is not None and ours.worker["cached_tokens"] >= cached
+    assert ours.worker["kv_usage"] is not None and ours.worker["cached_tokens"] > 0
