@@ -1,0 +1,232 @@
+"""The `leases` manager: a `CacheManager` in the place of vLLM's `KVCacheManager`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.v1.request import RequestStatus
+
+from radixlib import CacheManager, CapacityError, Lease, RadixError
+from radixlib.integrations.vllm._events import EventTranslator
+from radixlib.integrations.vllm._keys import key_of, namespace_of
+from radixlib.integrations.vllm._requests import answer_len_of, outcome_of, priority_of, was_preempted
+
+_QUEUED = (RequestStatus.WAITING, RequestStatus.PREEMPTED)
+
+
+@dataclass(slots=True, frozen=True)
+class BlockIds:
+    """What the scheduler needs of vLLM's `KVCacheBlocks`."""
+
+    ids: list[int]
+
+    def get_block_ids(self, allow_none: bool = False) -> tuple[list[int]] | None:
+        return None if allow_none and not self.ids else (self.ids.copy(),)
+
+
+_NO_BLOCKS = BlockIds([])
+
+
+@dataclass(slots=True)
+class _Running:
+    """A lease, and the two of its figures that let most decode steps pass without a call to it."""
+
+    lease: Lease
+    room: int
+    next_block_end: int
+
+
+class LeaseManager:
+    """The part of `KVCacheManager` that a scheduler without connectors calls. The methods mean what they do there.
+
+    The stock manager stays behind it, with no block in use: it describes the KV cache to the engine, and keeps the
+    statistics and the queue of events.
+    """
+
+    empty_kv_cache_blocks = _NO_BLOCKS
+
+    def __init__(self, stock: Any, eviction: Any, tool_calls: frozenset[int] = frozenset()) -> None:
+        self._stock = stock
+        self._tool_calls = tool_calls
+        self.coordinator = stock.coordinator
+        self.prefix_cache_lookup_enabled = stock.prefix_cache_lookup_enabled
+        self.record_prefix_cache_stats = stock.record_prefix_cache_stats
+        self.make_prefix_cache_stats = stock.make_prefix_cache_stats
+        self._block_size: int = stock.coordinator.single_type_managers[0].block_size
+        self._max_model_len: int = stock.max_model_len
+        # Block 0 is vLLM's null block. A worker's block table is append-only, so no slot of a lease may ever change.
+        self.manager = CacheManager(
+            (stock.kv_cache_config.num_blocks - 1) * self._block_size,
+            self._block_size,
+            eviction,
+            first_slot=1,
+            sharing=bool(stock.enable_caching),
+            events=bool(stock.enable_kv_cache_events),
+            stable_slots=True,
+        )
+        self._events = EventTranslator(self.manager, stock.block_pool) if stock.enable_kv_cache_events else None
+        self._running: dict[str, _Running] = {}
+        self._to_zero: list[int] | None = [] if stock.kv_cache_config.needs_kv_cache_zeroing else None
+
+    @property
+    def usage(self) -> float:
+        return 1 - self.manager.available_size / self.manager.capacity
+
+    def get_computed_blocks(self, request: Any, max_cache_hit_length: int | None = None) -> tuple[BlockIds, int, int]:
+        """Only the length of the hit: its blocks come with the lease."""
+        hit = self.get_num_cached_tokens(request)
+        for limit in (max_cache_hit_length, getattr(request, "prefix_cache_hit_limit", None)):
+            if limit is not None:
+                hit = min(hit, self._round_down(limit))
+        if hit and self._events is not None:
+            self._events.report_hit(request, hit // self._block_size)
+        return _NO_BLOCKS, hit, 0
+
+    def get_num_cached_tokens(self, request: Any) -> int:
+        if not self.prefix_cache_lookup_enabled(request):
+            return 0
+        cached = self.manager.cache.peek(key_of(request, self._block_size), namespace_of(request))
+        return min(cached, self._round_down(request.num_tokens - 1))
+
+    def extend_cached_prefix(self, request: Any, num_tokens: int) -> int:
+        return max(num_tokens, self.get_num_cached_tokens(request))
+
+    def allocate_slots(
+        self,
+        request: Any,
+        num_new_tokens: int,
+        num_new_computed_tokens: int = 0,
+        new_computed_blocks: BlockIds | None = None,
+        num_lookahead_tokens: int = 0,
+        num_external_computed_tokens: int = 0,
+        delay_cache_blocks: bool = False,
+        num_encoder_tokens: int = 0,
+        full_sequence_must_fit: bool = False,
+        reserved_blocks: int = 0,
+        has_scheduled_reqs: bool = True,
+        skip_zeroing_group_ids: tuple[int, ...] = (),
+    ) -> BlockIds | None:
+        running = self._running.get(request.request_id)
+        end = request.num_computed_tokens + num_new_computed_tokens + num_new_tokens
+        if running is not None and end < running.next_block_end and end + num_lookahead_tokens <= running.room:
+            return _NO_BLOCKS
+        if num_external_computed_tokens or delay_cache_blocks or num_encoder_tokens:
+            raise RadixError('the "leases" manager holds no KV from connectors or encoders')
+
+        room = self._round_up(min(end + num_lookahead_tokens, self._max_model_len))
+        headroom = reserved_blocks * self._block_size
+        if full_sequence_must_fit:
+            headroom = max(headroom, self._round_up(min(request.num_tokens, self._max_model_len)) - room)
+        if has_scheduled_reqs and request.status in _QUEUED:
+            headroom += self._stock.watermark_blocks * self._block_size
+        try:
+            if running is None:
+                running = self._admit(request, num_new_computed_tokens, room, headroom)
+                new_ids = running.lease.slots[num_new_computed_tokens // self._block_size :].tolist()
+            elif room > running.room:
+                new_ids = running.lease.reserve(room - running.room, headroom=headroom).tolist()
+                running.room = room
+            else:
+                new_ids = []
+        except CapacityError:
+            return None
+        if self._to_zero is not None:
+            self._to_zero += new_ids
+        # Like vLLM, share the blocks now: a request that hits them runs in this step at the earliest.
+        self.cache_blocks(request, end)
+        return BlockIds(new_ids) if new_ids else _NO_BLOCKS
+
+    def _admit(self, request: Any, hit: int, room: int, headroom: int) -> _Running:
+        lease = self.manager.acquire(
+            key_of(request, self._block_size),
+            namespace_of(request),
+            priority=priority_of(request),
+            count=not request.num_preemptions,
+            max_cached=hit,
+            allocate=room - hit,
+            lookahead=max(0, room - request.num_tokens),
+            headroom=headroom,
+        )
+        if lease.cached_len != hit or request.num_computed_tokens:
+            lease.release(finished=False)
+            raise RadixError(f"request {request.request_id} is to skip tokens whose KV the cache does not have")
+        running = self._running[request.request_id] = _Running(lease, room, hit + self._block_size)
+        return running
+
+    def cache_blocks(self, request: Any, num_computed_tokens: int) -> None:
+        running = self._running[request.request_id]
+        if num_computed_tokens < running.next_block_end:
+            return
+        end = self._round_down(min(num_computed_tokens, request.num_tokens))  # drafts and placeholders are unknown
+        if end < running.next_block_end:
+            return
+        lease = running.lease
+        if lease.length < end:
+            lease.extend(key_of(request, self._block_size, lease.length, end))
+        lease.commit(end)
+        running.next_block_end = end + self._block_size
+        if self._events is not None:
+            self._events.translate(request, end // self._block_size)
+
+    def free(self, request: Any) -> None:
+        running = self._running.pop(request.request_id, None)
+        if running is None:
+            return
+        lease = running.lease
+        if was_preempted(request) and lease.committed > request.num_computed_tokens:
+            self.manager.invalidate(lease.slots[request.num_computed_tokens // self._block_size :])
+        answer_len = answer_len_of(request)
+        lease.release(outcome_of(request, self._tool_calls), answer_len=answer_len, finished=answer_len is not None)
+
+    def reset_prefix_cache(self) -> bool:
+        if self._running:
+            return False
+        if self._events is not None:
+            self._events.translate()
+        self.manager.reset()
+        return bool(self._stock.reset_prefix_cache())
+
+    def take_events(self) -> list[Any]:
+        if self._events is None:
+            return []
+        self._events.translate()
+        return list(self._stock.take_events())
+
+    def get_blocks(self, request_id: str) -> BlockIds:
+        running = self._running.get(request_id)
+        return BlockIds(running.lease.slots.tolist()) if running is not None else _NO_BLOCKS
+
+    def get_block_ids(self, request_id: str) -> tuple[list[int]] | None:
+        return self.get_blocks(request_id).get_block_ids()
+
+    def estimate_cached_tokens(self, request: Any) -> int:
+        running = self._running.get(request.request_id)
+        return running.lease.committed if running is not None and self._stock.enable_caching else 0
+
+    def take_new_block_ids(self) -> list[int]:
+        if not self._to_zero:
+            return []
+        taken, self._to_zero = self._to_zero, []
+        return taken
+
+    # The scheduler calls these on every step, but only hybrid models have a use for them.
+
+    def new_step_starts(self) -> None:
+        pass
+
+    def defers_hit(self, blocks: BlockIds) -> bool:
+        return False
+
+    def take_mamba_prefill_checkpoints(self) -> tuple[dict[int, Any], list[Any]]:
+        return {}, []
+
+    def take_boundary_state_offloads(self) -> dict[str, Any]:
+        return {}
+
+    def take_kv_cache_block_copies(self) -> tuple[list[Any], list[Any]]:
+        return [], []
+
+    def _round_down(self, tokens: int) -> int:
+        return tokens - tokens % self._block_size
+
+    def _round_up(self, tokens: int) -> int:
+        return tokens + -tokens % self._block_size

@@ -1,0 +1,63 @@
+"""The class that vLLM is pointed at."""
+
+from typing import Any
+
+from vllm.logger import init_logger
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+
+from radixlib.integrations.vllm._support import Options, check_features, check_model, check_version
+
+# Under vLLM's name, or its logging configuration would hide the line.
+_logger = init_logger("vllm.radixlib")
+
+
+class RadixScheduler(Scheduler):  # type: ignore[misc]
+    """vLLM's scheduler, with radixlib deciding what the prefix cache keeps. It takes the arguments of vLLM's own.
+
+    The options are in vLLM's `additional_config`, under `"radixlib"`: `eviction` is a policy spec (`"adaptive"`), and
+    `manager` is `"advisor"` (the default) or `"leases"`. The instance is an `AsyncScheduler` if the configuration asks
+    for one. A version, model or feature that is not supported raises `ConfigError`.
+    """
+
+    skips_block_hashes = False
+    """Whether the engine may leave out vLLM's hashing of blocks, because nothing would read the hashes."""
+
+    def __new__(cls, vllm_config: Any, *args: Any, **kwargs: Any) -> "RadixScheduler":
+        # Naming a scheduler class bypasses vLLM's own choice between the two.
+        if vllm_config.scheduler_config.async_scheduling and not issubclass(cls, AsyncScheduler):
+            cls = type(f"Async{cls.__name__}", (cls, AsyncScheduler), {})
+        return object.__new__(cls)
+
+    def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+        check_version()
+        options = Options.read(vllm_config.additional_config)
+        check_features(vllm_config, options.manager)
+        super().__init__(vllm_config, *args, **kwargs)
+        try:
+            self._plug_in(options)
+        except BaseException:
+            self.shutdown()  # its event publisher has a thread and a socket by now
+            raise
+        if self.cache_config.enable_prefix_caching:
+            _logger.info("%s manages the prefix cache: %s", type(self).__name__, options)
+        else:
+            _logger.warning("radixlib has no prefix cache to manage; add --enable-prefix-caching")
+
+    def _plug_in(self, options: Options) -> None:
+        # Imported after the check of the version, since other versions lack what these modules import.
+        from radixlib.integrations.vllm._advisor import Advisor
+        from radixlib.integrations.vllm._hashing import let_engines_skip_hashing
+        from radixlib.integrations.vllm._leases import LeaseManager
+        from radixlib.integrations.vllm._requests import tool_call_tokens
+
+        check_model(self.kv_cache_manager)
+        tool_calls = tool_call_tokens(getattr(self.structured_output_manager, "tokenizer", None))
+        if options.manager == "advisor":
+            self.advisor = Advisor(self.kv_cache_manager, options.eviction, tool_calls)
+            return
+        self.kv_cache_manager: Any = LeaseManager(self.kv_cache_manager, options.eviction, tool_calls)
+        if hasattr(self, "prefill_estimator"):  # from 0.36; it was built around the stock manager
+            self.prefill_estimator.kv_cache_manager = self.kv_cache_manager
+        self.skips_block_hashes = not self.enable_kv_cache_events
+        let_engines_skip_hashing()
