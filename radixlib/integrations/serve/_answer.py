@@ -4,23 +4,19 @@ import asyncio
 import enum
 import math
 from collections.abc import Callable, Mapping
-from functools import lru_cache
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import aiohttp
 import msgspec
 from aiohttp import web
-from yarl import URL
 
 from radixlib import Worker
 from radixlib.gateway import AnswerWatcher, forwardable_headers
 from radixlib.integrations.serve._call import Call
+from radixlib.integrations.serve._connections import NETWORK_ERRORS, Connection, Connections
 from radixlib.integrations.serve._errors import HttpError
 
-NETWORK_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError)
 RANK_HEADER = "X-data-parallel-rank"
-CONNECT_SECONDS = 5
-LINGER_SECONDS = 1
 MAX_HELD_BYTES = 2**20
 MAX_RETRY_AFTER = 3600
 
@@ -50,24 +46,9 @@ class AttemptError(Exception):
         return min(int(seconds), MAX_RETRY_AFTER) if seconds.isdecimal() and len(seconds) < 10 else None
 
 
-class Upstream:
-    """The connections to the workers. It follows no redirect and no proxy variable, and keeps no cookie."""
-
-    def __init__(self, token_timeout: float) -> None:
-        self.token_timeout = token_timeout
-        self.session = aiohttp.ClientSession(
-            # Engines close an idle connection after 5 s, and a request sent at that moment would be lost.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
-            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            skip_auto_headers=["Accept-Encoding"],
-            auto_decompress=False,
-        )
-
-
-@lru_cache(maxsize=4096)
-def address(base_url: str, path: str) -> URL:
-    return URL(base_url.rstrip("/") + path)
+class Upstream(NamedTuple):
+    connections: Connections
+    token_timeout: float
 
 
 class Answer:
@@ -76,13 +57,19 @@ class Answer:
     `fields` are set in the body. Leaving the `with` block stops a worker that is still generating.
     """
 
+    status: int
+    headers: Any  # those that the client may see
+    _content_type: str
+    _body: aiohttp.StreamReader
+
     def __init__(self, upstream: Upstream, worker: Worker, call: Call, fields: Mapping[str, Any] | None = None) -> None:
-        self.upstream, self.worker, self.call, self.fields = upstream, worker, call, fields
+        self.worker, self.call = worker, call
         self.watcher = AnswerWatcher()
-        self.response: aiohttp.ClientResponse | None = None
         self.is_stream = self.is_complete = False
         self.held = b""
         self.edit: Callable[[bytes], bytes] | None = None  # applied to the bytes on their way to the client
+        (self._connections, self._token_timeout), self._fields = upstream, fields
+        self._connection: Connection | None = None
         self._loop = asyncio.get_running_loop()
         self._chunk_due = math.inf  # the time by which the chunk that is being waited for must come
         self._watchdog: asyncio.TimerHandle | None = None
@@ -93,100 +80,91 @@ class Answer:
     def __exit__(self, *exception: object) -> None:
         if self._watchdog is not None:
             self._watchdog.cancel()
-        if self.response is None or self.response.closed:
+        if self._connection is None:
             return
-        if self.watcher.done:  # the body's end is usually on its way, and then the connection can be used again
-            self._loop.call_later(LINGER_SECONDS, self.response.close)
+        if self.is_complete:
+            self._connection.release()
         else:
-            self.response.close()
+            self._connection.abort()
 
     async def open(self) -> None:
+        # Without a stream nothing comes until the whole answer is ready, which may take long.
+        patience = self._token_timeout if self.call.body.get("stream") is True else None
         try:
-            if self.call.body.get("stream") is True:
-                async with asyncio.timeout(self.upstream.token_timeout):
-                    await self._read_start(await self._send())
-            else:  # nothing comes until the whole answer is ready, which may take long
-                await self._read_start(await self._send())
+            async with asyncio.timeout(patience):
+                await self._send()
+                await (self._hold_until_first_token() if self.is_stream else self._hold_whole())
         except NETWORK_ERRORS as error:
             if isinstance(error, TimeoutError) and not isinstance(error, aiohttp.ConnectionTimeoutError):
                 raise AttemptError(self.worker, Cause.BAD_ANSWER, "it gave no token in time") from None
-            raise AttemptError(
-                self.worker, Cause.UNREACHABLE, f"the connection failed ({type(error).__name__})"
-            ) from None
+            what = f"the connection failed ({type(error).__name__})"
+            raise AttemptError(self.worker, Cause.UNREACHABLE, what) from None
 
     async def next_chunk(self) -> bytes:
         """Empty once the stream has ended, well or not."""
-        if self.response is None or self.is_complete:
+        if self.is_complete:
             return b""
-        self._chunk_due = self._loop.time() + self.upstream.token_timeout
+        self._chunk_due = self._loop.time() + self._token_timeout
         if self._watchdog is None:
-            self._watch(self.response)
+            self._watch()
         try:
-            chunk = await self.response.content.readany()
+            chunk = await self._body.readany()
         except NETWORK_ERRORS:
             return b""
         self._chunk_due = math.inf
         self.is_complete = self.watcher.feed(chunk) if chunk else self._ended_well()
         return chunk
 
-    def reply_headers(self) -> Any:
-        return () if self.response is None else forwardable_headers(self.response.headers)
-
     def whole_reply(self) -> web.Response:
-        status = 200 if self.response is None else self.response.status
         body = self.held if self.edit is None else self.edit(self.held)
-        return web.Response(status=status, body=body, headers=self.reply_headers())
+        return web.Response(status=self.status, body=body, headers=self.headers)
 
-    def _watch(self, response: aiohttp.ClientResponse) -> None:
-        """One timer serves a whole stream. aiohttp's own read timeout would set a new one for each chunk."""
-        left = self._chunk_due - self._loop.time()
-        if left > 0:
-            self._watchdog = self._loop.call_later(min(left, self.upstream.token_timeout), self._watch, response)
-        else:
-            response.content.set_exception(TimeoutError())
-
-    def _ended_well(self) -> bool:
-        """At the body's end. Some servers send no last event, but a reason to stop shows that nothing is missing."""
-        return self.watcher.close() or self.watcher.stop_reason is not None
-
-    async def _send(self) -> aiohttp.ClientResponse:
+    async def _send(self) -> None:
         call, rank = self.call, self.worker.rank
-        headers, fields = call.headers, self.fields
+        headers, fields = call.headers, self._fields
         if rank is not None:
             headers = [*(pair for pair in headers if pair[0].lower() != RANK_HEADER.lower()), (RANK_HEADER, str(rank))]
             if call.path == "/generate":  # the one route of SGLang's that does not read the header
                 fields = {**(fields or {}), "routed_dp_rank": rank}
-        base_url = self.worker.base_url
-        self.response = await self.upstream.session.request(
-            call.method,
-            address(base_url, call.path) if call.target == call.path else base_url.rstrip("/") + call.target,
-            data=msgspec.json.encode({**call.body, **fields}) if fields else call.data or None,
-            headers=headers,
-            allow_redirects=False,
-        )
-        return self.response
+        data = msgspec.json.encode({**call.body, **fields}) if fields else call.data
+        self._connection = await self._connections.connect(self.worker.base_url)
+        head = await self._connection.send(call.method, call.target, headers, data)
+        self.status, self.headers, self._body = head.code, forwardable_headers(head.headers), self._connection.body
+        self._content_type = head.headers.get("Content-Type", "")
+        self.is_stream = self.status == 200 and self._content_type.startswith("text/event-stream")
 
-    async def _read_start(self, response: aiohttp.ClientResponse) -> None:
-        status, watcher = response.status, self.watcher
-        self.is_stream = status == 200 and response.headers.get("Content-Type", "").startswith("text/event-stream")
-        if self.is_stream:
-            while not (watcher.started or watcher.error or self.is_complete) and len(self.held) < MAX_HELD_BYTES:
-                chunk = await response.content.readany()
-                self.held += chunk
-                self.is_complete = watcher.feed(chunk) if chunk else self._ended_well()
-                if not chunk and not self.is_complete:
-                    raise AttemptError(self.worker, Cause.BAD_ANSWER, "its stream ended before any token")
-            if watcher.error is not None and not watcher.started:
-                raise AttemptError(self.worker, Cause.BAD_ANSWER, "its stream began with an error", self.whole_reply())
-            return
-        self.held = await response.read()
-        if status >= 300:
-            what = f"it answered {status}"
-            reply = self.whole_reply() if response.content_type == "application/json" else None
-            if reply is None or status < 400:
+    async def _hold_until_first_token(self) -> None:
+        watcher = self.watcher
+        while not (watcher.started or watcher.error or self.is_complete) and len(self.held) < MAX_HELD_BYTES:
+            chunk = await self._body.readany()
+            self.held += chunk
+            self.is_complete = watcher.feed(chunk) if chunk else self._ended_well()
+            if not chunk and not self.is_complete:
+                raise AttemptError(self.worker, Cause.BAD_ANSWER, "its stream ended before any token")
+        if watcher.error is not None and not watcher.started:
+            raise AttemptError(self.worker, Cause.BAD_ANSWER, "its stream began with an error", self.whole_reply())
+
+    async def _hold_whole(self) -> None:
+        self.held, self.is_complete = await self._body.read(), True
+        if (status := self.status) >= 300:
+            if status >= 400 and self._content_type.startswith("application/json"):
+                reply = self.whole_reply()
+            else:
                 reply = HttpError(status if status >= 400 else 502, f"the worker answered {status}").response()
             cause = Cause.ELSEWHERE if status == 404 and self.call.stored_id else CAUSES.get(status, Cause.BAD_ANSWER)
-            raise AttemptError(self.worker, cause, what, reply)
+            raise AttemptError(self.worker, cause, f"it answered {status}", reply)
         if self.call.path != "/v1/embeddings":  # megabytes of numbers, with nothing to learn from
-            watcher.feed(self.held)
-            watcher.close()
+            self.watcher.feed(self.held)
+            self.watcher.close()
+
+    def _watch(self) -> None:
+        """One timer serves a whole stream, where a timeout would set a new one for each chunk."""
+        left = self._chunk_due - self._loop.time()
+        if left > 0:
+            self._watchdog = self._loop.call_later(min(left, self._token_timeout), self._watch)
+        else:
+            self._body.set_exception(TimeoutError())
+
+    def _ended_well(self) -> bool:
+        """At the body's end. Some servers send no last event, but a reason to stop shows that nothing is missing."""
+        return self.watcher.close() or self.watcher.stop_reason is not None

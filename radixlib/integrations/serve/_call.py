@@ -2,7 +2,8 @@
 
 import argparse
 import re
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -32,10 +33,11 @@ class Call:
     body: dict[str, Any]
     prompt: Any  # None if the request costs a worker no prefill
     routing_key: str | None
-    stored_id: str | None  # a response that only one worker has
+    stored_id: str | None = None  # a response that only one worker has
+    arrived: float = field(default_factory=time.monotonic)
 
-    def text(self, field: str) -> str | None:
-        value = self.body.get(field)
+    def text(self, name: str) -> str | None:
+        value = self.body.get(name)
         return value if isinstance(value, str) and value else None
 
 
@@ -55,7 +57,7 @@ async def read_call(request: web.BaseRequest, options: argparse.Namespace) -> Ca
         raise HttpError(400, f"bad request body: {error}") from None
     keys = filter(None, map(request.headers.get, options.routing_key_headers))
     headers = headers_for_worker(request, options.api_key)
-    call = Call(request.method, path, request.rel_url.raw_path_qs, headers, data, body, prompt, next(keys, None), None)
+    call = Call(request.method, path, request.rel_url.raw_path_qs, headers, data, body, prompt, next(keys, None))
     call.stored_id = stored[1] if stored else call.text("previous_response_id")
     return call
 

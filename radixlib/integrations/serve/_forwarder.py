@@ -1,6 +1,7 @@
 """A request's way through the server: its attempts, and the answer's way back to the client."""
 
 import logging
+import time
 
 from aiohttp import web
 
@@ -9,14 +10,15 @@ from radixlib.integrations.serve._answer import Answer, AttemptError, Upstream
 from radixlib.integrations.serve._call import Call
 from radixlib.integrations.serve._errors import HttpError
 from radixlib.integrations.serve._handover import hand_over
+from radixlib.integrations.serve._metrics import Metrics
 from radixlib.integrations.serve._placement import Placer
 
 logger = logging.getLogger("radixlib.serve")
 
 
 class Forwarder:
-    def __init__(self, router: Router, placer: Placer, upstream: Upstream) -> None:
-        self._router, self._placer, self._upstream = router, placer, upstream
+    def __init__(self, router: Router, placer: Placer, upstream: Upstream, metrics: Metrics) -> None:
+        self._router, self._placer, self._upstream, self._metrics = router, placer, upstream, metrics
         self._wake_queue = placer.line.wake
 
     async def forward(self, request: web.BaseRequest, call: Call, stream: web.StreamResponse) -> web.StreamResponse:
@@ -53,8 +55,9 @@ class Forwarder:
             return answer.whole_reply()
 
         route.first_token(watcher.cached_tokens)
+        self._metrics.first_token.observe(time.monotonic() - call.arrived)
         self._wake_queue()
-        stream.headers.extend(answer.reply_headers())
+        stream.headers.extend(answer.headers)
         await stream.prepare(request)
         chunk, edit = answer.held, answer.edit
         while not answer.is_complete:

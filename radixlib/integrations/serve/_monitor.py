@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import aiohttp
 
-from radixlib.integrations.serve._answer import NETWORK_ERRORS
+from radixlib.integrations.serve._connections import NETWORK_ERRORS
 from radixlib.integrations.serve._engines import Facts, read_facts
 
 logger = logging.getLogger("radixlib.serve")

@@ -29,6 +29,11 @@ def number(kind: Callable[[str], float], least: float, most: float = math.inf) -
     return parse
 
 
+def token_count(word: str) -> int:
+    """`200000`, `200k` or `1.5M`, as `radixlib plan` writes it."""
+    return round(number(lambda _: float(word.lower().replace("k", "e3").replace("m", "e6")), 1, 2**40)(word))
+
+
 SECONDS = number(float, 0.001)
 COUNT = number(int, 1)
 PORT = number(int, 0, 65535)
@@ -38,7 +43,7 @@ Flag = tuple[str, Callable[[str], object] | None, object, str]
 FLAGS: dict[str, list[Flag]] = {
     "fleet": [
         ("config", str, None, "a TOML or JSON file of workers and policies, read again on SIGHUP"),
-        ("capacity", number(int, 1, 2**40), None, "each worker's KV cache in tokens, in place of what it reports"),
+        ("capacity", token_count, None, "each worker's KV cache, such as 500k, in place of what it reports"),
         ("media-tokens", number(int, 4, 2**16), 900, "the tokens that an image, a sound or a file counts for"),
         ("routing-key-headers", str, ["X-SMG-Routing-Key"], "the headers that hold a session's key"),
         ("kv-events-port", PORT, None, "follow KV events, which each worker publishes on this port of its host"),
@@ -82,6 +87,9 @@ FLAGS: dict[str, list[Flag]] = {
         ("disable-load-monitoring", None, False, "do not use the load that workers report"),
     ],
 }
+# How --help shows a value, by the last word of its flag. The others are numbers.
+VALUE_NAMES = {"config": "FILE", "capacity": "TOKENS", "headers": "NAME", "host": "ADDRESS", "port": "PORT"}
+VALUE_NAMES |= {"key": "KEY", "level": "LEVEL", "sync": "URL", "endpoint": "PATH", "secs": "SECONDS", "ms": "MS"}
 LOG_LEVELS = {"trace": "DEBUG", "debug": "DEBUG", "info": "INFO", "warn": "WARNING", "error": "ERROR"}
 
 
@@ -99,9 +107,10 @@ def make_parser() -> argparse.ArgumentParser:
             if kind is None:
                 group.add_argument(f"--{name}", action="store_true", help=text)
             else:
-                text += "" if default is None else " (default: %(default)s)"
-                nargs = "*" if isinstance(default, list) else None
-                group.add_argument(f"--{name}", type=kind, default=default, nargs=nargs, metavar="X", help=text)
+                nargs, shown = ("*", " ".join(default)) if isinstance(default, list) else (None, default)
+                text += "" if default is None else f" (default: {shown})"
+                value = VALUE_NAMES.get(name.rpartition("-")[2], "N")
+                group.add_argument(f"--{name}", type=kind, default=default, nargs=nargs, metavar=value, help=text)
     return parser
 
 

@@ -12,6 +12,7 @@ from yarl import URL
 
 from radixlib import ConfigError, RadixError, Role, Router, Worker
 from radixlib.integrations.serve._catalog import Catalog
+from radixlib.integrations.serve._connections import IDLE_SECONDS
 from radixlib.integrations.serve._engines import Rank
 from radixlib.integrations.serve._monitor import Monitor
 
@@ -55,8 +56,11 @@ def entry_of(worker: Worker, options: argparse.Namespace) -> Entry:
 
 
 class Roster:
-    def __init__(self, router: Router, session: aiohttp.ClientSession, options: argparse.Namespace) -> None:
-        self._router, self._session, self._options = router, session, options
+    def __init__(self, router: Router, options: argparse.Namespace) -> None:
+        self._router, self._options = router, options
+        self._session = aiohttp.ClientSession(  # the monitors'
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS), cookie_jar=aiohttp.DummyCookieJar()
+        )
         self._entries: dict[str, list[Entry]] = {}  # by engine, since its ranks may be configured one by one
         self.monitors: dict[str, Monitor] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
@@ -105,6 +109,7 @@ class Roster:
         for task in self._tasks.values():
             task.cancel()
         await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+        await self._session.close()
         if self._subscriber is not None:
             self._subscriber.close()
 

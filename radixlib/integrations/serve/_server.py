@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any, Self
 import msgspec
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Gauge, ProcessCollector, generate_latest
 
 from radixlib import ConfigError, Router
-from radixlib.integrations.prometheus import RouterCollector
 from radixlib.integrations.serve._answer import Upstream
 from radixlib.integrations.serve._call import PROMPT_PATHS, is_forwarded, read_call
+from radixlib.integrations.serve._connections import Connections
 from radixlib.integrations.serve._errors import HttpError
 from radixlib.integrations.serve._forwarder import Forwarder
+from radixlib.integrations.serve._metrics import Metrics
 from radixlib.integrations.serve._placement import Placer
 from radixlib.integrations.serve._roster import Roster
 
@@ -43,10 +43,11 @@ class Server:
 
     def __init__(self, router: Router, options: argparse.Namespace) -> None:
         self.router, self._options = router, options
-        self._upstream = Upstream(options.token_timeout_secs)
-        self.roster = Roster(router, self._upstream.session, options)
+        self._connections, self._metrics = Connections(), Metrics(router)
+        self.roster = Roster(router, options)
         self._placer = Placer(router, self.roster, options)
-        self._forwarder = Forwarder(router, self._placer, self._upstream)
+        upstream = Upstream(self._connections, options.token_timeout_secs)
+        self._forwarder = Forwarder(router, self._placer, upstream, self._metrics)
         self._key = None if options.api_key is None else options.api_key.encode()
         self.in_flight = 0
         self._sync: RedisSync | None = None
@@ -54,16 +55,8 @@ class Server:
         # Without `handler_cancellation`, a client that has gone would keep its worker busy until the next write.
         server = web.Server(self._handle, handler_cancellation=True, access_log=None, logger=http_logger)
         self._runner = web.ServerRunner(server, shutdown_timeout=0.1)
-        self._registry = CollectorRegistry()
-        self._registry.register(RouterCollector(router))
-        ProcessCollector(registry=self._registry)
-        self._requests = Counter(
-            "radixlib_serve_requests", "Requests that have ended.", ["path", "status"], registry=self._registry
-        )
-        gauge = Gauge("radixlib_serve_requests_in_flight", "Requests that are open.", registry=self._registry)
-        gauge.set_function(lambda: self.in_flight)
-        gauge = Gauge("radixlib_serve_requests_waiting", "Of those, the ones in the queue.", registry=self._registry)
-        gauge.set_function(lambda: self.waiting)
+        self._metrics.add_gauge("requests_in_flight", "Requests that are open.", lambda: self.in_flight)
+        self._metrics.add_gauge("requests_waiting", "Requests that are in the queue.", lambda: self.waiting)
 
     async def __aenter__(self) -> Self:
         try:
@@ -84,7 +77,7 @@ class Server:
         if self._sync is not None:
             await asyncio.to_thread(self._sync.close)
         await self.roster.close()
-        await self._upstream.session.close()
+        self._connections.close()
 
     @property
     def url(self) -> str:
@@ -110,8 +103,7 @@ class Server:
             self._sync = sync = RedisSync(self.router, self._options.sync, key=self._options.sync_key)
         except ValueError:  # its text may quote a password
             raise ConfigError("--sync must be a URL such as redis://host:6379/0") from None
-        gauge = Gauge("radixlib_serve_sync_connected", "1 while Redis answers.", registry=self._registry)
-        gauge.set_function(lambda: sync.stats()["connected"])
+        self._metrics.add_gauge("sync_connected", "1 while Redis answers.", lambda: sync.stats()["connected"])
         await asyncio.to_thread(sync.wait_until_warm, WARM_UP_SECONDS)
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -131,7 +123,7 @@ class Server:
                 response.force_close()
             return response
         finally:
-            self._requests.labels(request.path if request.path in PROMPT_PATHS else "other", status).inc()
+            self._metrics.requests.labels(request.path if request.path in PROMPT_PATHS else "other", status).inc()
 
     async def _forward(self, request: web.BaseRequest) -> web.StreamResponse:
         options = self._options
@@ -178,7 +170,7 @@ class Server:
         if path == "/health":
             return self._health()
         if path == "/metrics":
-            return web.Response(body=generate_latest(self._registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
+            return self._metrics.page()
         self._check_key(request)
         if path == "/workers":
             return json_response({"workers": self._describe_workers()})

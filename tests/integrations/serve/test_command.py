@@ -97,6 +97,7 @@ async def test_a_reload_keeps_what_stays_and_drains_what_goes(fleet, tmp_path, c
         ("--port 70000", "must be a whole number from 0 to 65,535"),
         ("--request-timeout-secs nan", "must be a number of at least"),
         ("--queue --queue-size 0", "--queue-size of at least 1"),
+        ("--capacity 1MM", "must be a number from 1"),
         ("--api-key=", "the API key is empty"),
     ],
 )

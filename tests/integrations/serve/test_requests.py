@@ -208,11 +208,12 @@ async def test_other_paths_and_methods_reach_no_worker(fleet):
 
 @in_fleet
 async def test_the_status_pages(fleet):
-    await fleet.start(None, flags="--capacity 5000")
+    await fleet.start(None, flags="--capacity 5k")
     await fleet.chat()
     url = fleet.engines[0].url
     (row,) = (await fleet.get("/workers"))[1]["workers"]
     assert (row["url"], row["state"], row["capacity"], row["routes"]) == (url, "ready", 5000, 1)
     metrics = (await fleet.get("/metrics"))[1]
     assert f'radixlib_worker_routes_total{{worker="{url}"}} 1.0' in metrics
+    assert "radixlib_serve_first_token_seconds_count 1.0" in metrics
     assert 'radixlib_serve_requests_total{path="/v1/chat/completions",status="200"} 1.0' in metrics
