@@ -42,6 +42,7 @@ def run(options: argparse.Namespace) -> int:
     sizes = {
         name: None if (given := getattr(options, name)) == [None] else given for name in ("workers", "decode_workers")
     }
+    is_limited = any(options.workers + options.decode_workers)
     trace = load_traffic(options)
     search = {**sizes, "share": options.share, "split": options.split, "warmup": warmup_of(options, trace)}
     check_runs(trace, runs, fixed | {"workers": 1, "decode_workers": 0})
@@ -59,7 +60,7 @@ def run(options: argparse.Namespace) -> int:
             )
         )
     else:
-        print(fleet_report.plan_text(trace, plans, fleet_report.Conditions.of(fixed)))
+        print(fleet_report.plan_text(trace, plans, fleet_report.Conditions.of(fixed), limited=is_limited))
     if options.plot:
         plot(plans, options.plot, title=report.title_of(trace))
     return _NO_FLEET if all(found.reason for found in plans) else 0

@@ -1,5 +1,6 @@
 """How fast a simulated worker is, and how much it holds."""
 
+import json
 import math
 import os
 import tomllib
@@ -74,11 +75,11 @@ class Hardware:
         """A preset by its name, such as `"llama-70b-h100x4"`, or a TOML file that sets any of the fields."""
         path = _PRESETS / f"{str(source).lower()}.toml" if is_preset(source) else Path(source)
         try:
-            with path.open(encoding="utf-8-sig") as file:
-                text = file.read(_LONGEST_FILE + 1)
-            if len(text) > _LONGEST_FILE:
-                raise ValueError(f"a hardware file has at most {_LONGEST_FILE:,} characters")
-            settings = tomllib.loads(text)
+            with path.open("rb") as file:
+                content = file.read(_LONGEST_FILE + 1)
+            if len(content) > _LONGEST_FILE:
+                raise ValueError(f"a hardware file has at most {_LONGEST_FILE:,} bytes")
+            settings = tomllib.loads(content.decode(json.detect_encoding(content)))
             known = [field.name for field in fields(cls)]
             for name in settings:
                 if name not in known:

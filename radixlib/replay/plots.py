@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from radixlib.replay._common.runs import is_optimal
-from radixlib.replay._reports.fleet_report import plan_labels, show_workers, varying_settings
+from radixlib.replay._reports.fleet_report import count_workers, plan_labels, varying_settings
 from radixlib.replay._reports.report import printable
 from radixlib.replay.measures import SimulationResult
 from radixlib.replay.planner import Plan
@@ -138,7 +138,7 @@ def _draw_plans(figure: "Figure", plans: list[Plan]) -> None:
         for result in plan.tried:
             size = result.workers + result.decode_workers
             shares[size] = max(shares.get(size, 0), 100 * (result.within_target or 0))
-        answer = "no fleet" if plan.reason else show_workers(plan.best)
+        answer = "no fleet" if plan.reason else count_workers(plan.best)
         style: dict[str, Any] = {
             "color": f"C{number % 10}",
             "marker": _MARKERS[number % len(_MARKERS)],

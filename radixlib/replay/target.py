@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from radixlib.replay._common.checks import check_real
-from radixlib.replay.units import parse_seconds
+from radixlib.replay.units import format_limit, parse_seconds
 
 _ROUNDING = 1 + 1e-9  # times are sums of floats, and one that equals its limit meets it
 
@@ -26,8 +26,8 @@ class Target:
         check_real("tpot", self.tpot, 1e-9)
 
     def __str__(self) -> str:
-        limits = [f"{self.ttft:g} s to the first token"] * (self.ttft < math.inf)
-        limits += [f"{1000 * self.tpot:g} ms per output token"] * (self.tpot < math.inf)
+        limits = [f"{format_limit(self.ttft)} to the first token"] * (self.ttft < math.inf)
+        limits += [f"{format_limit(self.tpot)} per output token"] * (self.tpot < math.inf)
         return " and ".join(limits) or "any time"
 
 

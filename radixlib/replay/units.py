@@ -111,6 +111,10 @@ def format_bytes(count: float) -> str:
     return _abbreviate(count, (" B", " kB", " MB", " GB", " TB"))
 
 
+def format_limit(seconds: float) -> str:
+    return f"{seconds:g} s" if seconds >= 1 else f"{1000 * seconds:g} ms"
+
+
 def format_duration(seconds: float) -> str:
     for name, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
         if seconds >= 2 * size:

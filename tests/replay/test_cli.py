@@ -198,9 +198,13 @@ def test_plan_prints_a_table_and_its_answer(run):
     assert run(*arguments).splitlines()[-1].startswith(answer)
 
 
+def test_a_plan_from_given_sizes_says_so(run, trace):
+    assert "Of the sizes given, you need 4 workers" in run("plan", trace, "--target", "ttft=9s", "--workers", "4,8")
+
+
 def test_a_plan_that_no_fleet_meets_says_why_and_fails(capsys, trace):
     assert main(["plan", trace, "--target", "ttft=100ms"]) == 1
-    assert "No fleet meets the target: 25% of the prompts take longer than 0.1 s" in capsys.readouterr().out
+    assert "No fleet meets the target: 25% of the prompts take longer than 100 ms" in capsys.readouterr().out
     assert main(["plan", trace, "--target", "ttft=100ms", "--json"]) == 1
     output = json.loads(capsys.readouterr().out)
     assert (output["results"], output["unmet"][0]["reason"][:3]) == ([], "25%")
@@ -300,7 +304,10 @@ def test_python_m_reads_gzip_from_standard_input():
     [
         (["curve", "--eviction", "lru,optimal"], {"lru", "optimal", "unlimited: 52.1%"}),
         (["simulate", "--policy", "random,kv_cost", "--workers", "1,2"], {"random", "kv_cost", "workers 2", "52.1"}),
-        (["plan", "--policy", "random,kv_cost", "--target", "ttft=1s"], {"random: 1", "kv_cost: 1", "goal: 90%"}),
+        (
+            ["plan", "--policy", "random,kv_cost", "--target", "ttft=1s"],
+            {"random: 1 worker", "kv_cost: 1 worker", "goal: 90%"},
+        ),
     ],
 )
 def test_a_plot_shows_the_results_and_a_files_name_stays_text(run, trace, arguments, labels):

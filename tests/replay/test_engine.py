@@ -94,7 +94,7 @@ def test_a_preset_brings_its_capacity(name):
     assert simulate(trace, hardware=name, capacity=10**5).capacity == 10**5
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_hardware_file(tmp_path, encoding):
     (tmp_path / "mine.toml").write_bytes("prefill_rate = 5e3\r\ndecode_rate = inf\r\n".encode(encoding))
     assert Hardware.load(tmp_path / "mine.toml") == Hardware(prefill_rate=5000, decode_rate=float("inf"), name="mine")

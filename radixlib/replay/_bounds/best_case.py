@@ -11,7 +11,7 @@ from radixlib.replay._simulation.fleet import Fleet
 from radixlib.replay.hardware import Hardware, prefill_seconds
 from radixlib.replay.target import Target, within
 from radixlib.replay.trace import Trace
-from radixlib.replay.units import format_count
+from radixlib.replay.units import format_count, format_limit
 
 
 class BestCase:
@@ -34,9 +34,9 @@ class BestCase:
         capacity = max(hardware.capacity for hardware in self._decoders or self._prefillers)
         causes = {
             f"of the requests do not fit in a worker's {format_count(capacity)} tokens": ~self._fits(),
-            f"of the prompts take longer than {target.ttft:g} s on an idle worker, even with all the cache hits that "
-            "the trace allows": ~within(self._first_tokens(self._cached), target.ttft),
-            f"of the answers take longer than {1000 * target.tpot:g} ms a token on an idle worker": ~within(
+            f"of the prompts take longer than {format_limit(target.ttft)} on an idle worker, even with all the cache "
+            "hits that the trace allows": ~within(self._first_tokens(self._cached), target.ttft),
+            f"of the answers take longer than {format_limit(target.tpot)} a token on an idle worker": ~within(
                 self._times_per_token(), target.tpot
             ),
         }

@@ -40,11 +40,11 @@ class Setting(NamedTuple):
     show: Callable[[SimulationResult], str]
 
 
-def show_workers(result: SimulationResult) -> str:
+def _show_workers(result: SimulationResult) -> str:
     return f"{result.workers}+{result.decode_workers}" if result.decode_workers else str(result.workers)
 
 
-_WORKERS = Setting("workers", show_workers)
+_WORKERS = Setting("workers", _show_workers)
 _SETTINGS = (
     _WORKERS,
     Setting("capacity", lambda result: f"{result.capacity:,}"),
@@ -97,10 +97,11 @@ def simulation_text(trace: Trace, results: Sequence[SimulationResult], condition
 def trial_line(result: SimulationResult) -> str:
     """Progress of a plan."""
     share = format_share(result.within_target or 0)
-    return f"{printable(result.policy)}, {_count_workers(result)}: {share} within the target"
+    return f"{printable(result.policy)}, {count_workers(result)}: {share} within the target"
 
 
-def plan_text(trace: Trace, plans: Sequence[Plan], conditions: Conditions) -> str:
+def plan_text(trace: Trace, plans: Sequence[Plan], conditions: Conditions, *, limited: bool) -> str:
+    """`limited` says that the plans could choose only from given sizes."""
     results = [plan.best for plan in plans]
     settings = [setting for setting in varying_settings(results) if setting is not _WORKERS]
     lines = _preamble(trace, results, [_WORKERS, *settings], conditions)
@@ -112,7 +113,7 @@ def plan_text(trace: Trace, plans: Sequence[Plan], conditions: Conditions) -> st
         gpus = {plan.best: plan.gpus for _, plan in met}
         columns = [
             *settings,
-            Setting("prefill+\ndecode", show_workers) if any(r.decode_workers for r in results) else _WORKERS,
+            Setting("prefill+\ndecode", _show_workers) if any(r.decode_workers for r in results) else _WORKERS,
             *[Setting("GPUs", lambda result: str(gpus[result]))] * all(gpus.values()),
             *_target_columns(conditions),
             *_time_columns(results, median=False),
@@ -127,7 +128,8 @@ def plan_text(trace: Trace, plans: Sequence[Plan], conditions: Conditions) -> st
         label, plan = min(met, key=lambda pair: (pair[1].gpus or 0, pair[1].size, -(pair[1].best.within_target or 0)))
         gpu_count = f" ({plan.gpus:,} GPU{'s' * (plan.gpus != 1)})" if plan.gpus else ""
         lines.append(
-            f"You need {_count_workers(plan.best)}{gpu_count} under {printable(label)}: "
+            f"{'Of the sizes given, you' if limited else 'You'} need "
+            f"{count_workers(plan.best)}{gpu_count} under {printable(label)}: "
             f"{format_share(plan.best.within_target or 0)} of the requests then meet the target."
         )
     return "\n".join(lines)
@@ -153,9 +155,9 @@ def _result_table(results: Sequence[SimulationResult], columns: Sequence[Setting
     return table(["policy", *(column.heading for column in columns)], rows)
 
 
-def _count_workers(result: SimulationResult) -> str:
+def count_workers(result: SimulationResult) -> str:
     if result.decode_workers:
-        return f"{result.workers} prefill and {result.decode_workers} decode workers"
+        return f"{result.workers} prefill and {result.decode_workers} decode worker{'s' * (result.decode_workers != 1)}"
     return f"{result.workers} worker{'s' * (result.workers != 1)}"
 
 
@@ -164,7 +166,7 @@ def _preamble(
 ) -> list[str]:
     first = results[0]
     fleet = {
-        "workers": _count_workers(first),
+        "workers": count_workers(first),
         "capacity": f"{format_count(first.capacity)} tokens of KV cache per worker",
         "host tier": f"{format_count(first.host_capacity)} in its host tier" if first.host_capacity else "",
         "eviction": f"{printable(first.eviction)} eviction",
