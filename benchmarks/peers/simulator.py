@@ -1,6 +1,6 @@
 """Our simulator beside Dynamo's, on the whole conversation trace with eight workers.
 
-The rows hold time and memory to their goals. `python -m benchmarks.peers.simulator` compares what the two predict.
+The rows hold time and memory to their goals. `make bench-beside-dynamo` compares what the two predict.
 """
 
 import io
@@ -120,14 +120,13 @@ ROWS = [
 
 
 def main() -> None:
-    rows = []
+    header = ["Policy", "Simulator", "Hit rate", "Mean first token (s)", "p50 (s)", "p99 (s)", "Per token (ms)"]
+    table = report.LiveTable(header)
     for policy, router_mode in (("round_robin", "round_robin"), ("kv_cost", "kv_router")):
         for simulator, run in (("Dynamo", dynamo(router_mode)), ("radixlib", ours(policy))):
             waits = (f"{seconds:.3f}" for seconds in (run.ttft_mean, run.ttft_p50, run.ttft_p99))
-            rows.append([f"`{policy}`", simulator, f"{run.hit_rate:.1%}", *waits, f"{run.tpot_mean * 1000:.1f}"])
-            print(f"{simulator}, {policy}: {run.seconds:.2f} s, {run.megabytes:.0f} MB", file=sys.stderr)
-    header = ["Policy", "Simulator", "Hit rate", "Mean TTFT (s)", "p50 (s)", "p99 (s)", "Per output token (ms)"]
-    print(report.table(header, rows))
+            table.add([f"`{policy}`", simulator, f"{run.hit_rate:.1%}", *waits, f"{run.tpot_mean * 1000:.1f}"])
+    report.save("beside_dynamo.md", str(table))
 
 
 if __name__ == "__main__":
