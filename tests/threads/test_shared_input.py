@@ -88,7 +88,15 @@ def test_a_router_and_an_index_stay_whole(tokens, policy):
     assert router.stats().load == 0
 
 
-def test_events_and_media_take_a_copy(tokens):
+@pytest.mark.parametrize("form", [list, np.int32, np.uint32, np.int64])
+def test_events_and_media_take_a_copy(form):
+    ids = form([1, 2, 3])
+    stored, removed, keyed = BlockStored(ids, None, ids, 1), BlockRemoved(ids), with_media(ids, [])
+    ids[:] = [7, 8, 9]
+    assert stored.token_ids == list(stored.block_hashes) == list(removed.block_hashes) == keyed.tolist() == [1, 2, 3]
+
+
+def test_an_event_index_stays_whole(tokens):
     index = EventIndex()
 
     def step(_):
