@@ -1,0 +1,97 @@
+"""Routing around workers that are hung, busy or slow. The times are simulated, so they are the same on every machine.
+
+Run it as `python -m benchmarks.failing_workers`.
+"""
+
+import argparse
+import math
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from unittest.mock import patch
+
+from benchmarks import report
+from benchmarks.decisions.baselines import router_of
+from benchmarks.workloads import TRACES
+from radixlib.replay import Hardware, Trace, read_trace, simulate
+from tests.routing.sick_fleet import SickFleet
+
+POLICIES = ["least_delay", "cache_aware", "kv_cost", "round_robin"]
+MOST_SHARES = {"hung": 0.05, "busy": 0.1}
+LEAST_SHARE_AFTER = 0.2  # an even one is 0.25
+REQUESTS = 4000
+PREFILL_ONLY = Hardware(prefill_rate=10_000, decode_rate=math.inf, transfer_rate=math.inf)
+# Each fleet's speeds, as multiples of that, and the pace of the trace.
+UNEQUAL_FLEETS = [
+    ("Four at 15,000 and four at 5,000", (1.5, 0.5) * 4, 0.75),
+    ("Four at 15,000 and four at 5,000", (1.5, 0.5) * 4, 1.5),
+    ("Seven at 10,000 and one at 1,000", (1,) * 7 + (0.1,), 1.5),
+]
+
+
+def sick_workers() -> bool:
+    columns = [f"{ailment.capitalize()}: {when}" for ailment in MOST_SHARES for when in ("meanwhile", "afterwards")]
+    table, is_met = report.LiveTable(["Policy", *columns]), True
+    for policy in POLICIES:
+        shares = []
+        for ailment, most in MOST_SHARES.items():
+            traffic = SickFleet(policy)
+            traffic.run(20)
+            meanwhile = traffic.run(120, ailment).share()
+            traffic.run(35)
+            afterwards = traffic.run(25).share()
+            shares += [meanwhile, afterwards]
+            is_met &= policy != "least_delay" or (meanwhile <= most and afterwards >= LEAST_SHARE_AFTER)
+        table.add([f"`{policy}`", *(f"{share:.1%}" for share in shares)])
+    table.save(
+        "sick_workers",
+        "The share of requests sent to one worker of four while it is hung or refuses everything, for two minutes,\n"
+        "and from 35 to 60 seconds after it recovers. Forty chats send ten requests a second, and give up after ten.",
+    )
+    return is_met
+
+
+def mean_first_token(trace: Trace, speeds: tuple[float, ...], pace: float, policy: str) -> float:
+    workers = [
+        {"url": f"prefill-{number}", "role": "prefill", "metadata": {"simulated_speed": speed}}
+        for number, speed in enumerate(speeds)
+    ]
+    config = {"decode_policy": "round_robin", "workers": [*workers, {"url": "decode", "role": "decode"}]}
+    return simulate(
+        trace, policy=policy, config=config, hardware=PREFILL_ONLY, capacity=3_000_000, speedup=pace
+    ).ttft_mean
+
+
+def unequal_workers(earlier: type | None) -> None:
+    trace = read_trace(TRACES / "mooncake" / "conversation_trace.jsonl")[:REQUESTS]
+    columns = [(f"`{policy}`", policy, None) for policy in POLICIES[:3]]
+    columns += [("Earlier `least_delay`", "least_delay", earlier)] if earlier else []
+    header = ["Workers' tokens a second", "Pace", *(heading for heading, _, _ in columns)]
+    table = report.LiveTable(header, unpublished=len(columns) - 3)
+    for label, speeds, pace in UNEQUAL_FLEETS:
+        cells = [label, f"{pace:g}"]
+        for _, policy, router in columns:
+            with patch("radixlib.replay._simulation.fleet.Router", router) if router else nullcontext():
+                cells.append(f"{mean_first_token(trace, speeds, pace, policy):.2f}")
+        table.add(cells)
+    table.save(
+        "unequal_workers",
+        f"Mean seconds to the first token, on the first {REQUESTS:,} requests of Mooncake's conversation trace. Each\n"
+        "worker caches 3M tokens and prefills one request at a time. The pace is a multiple of the trace's own.",
+    )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--earlier", type=Path, help="a built checkout, whose least_delay becomes one more column")
+    options = parser.parse_args()
+    if not (TRACES / "mooncake").is_dir():
+        parser.error(f"mooncake/ is not in {TRACES}; set RADIXLIB_TRACES to its parent")
+    is_met = sick_workers()
+    print("\n" if is_met else "\nMISSED: least_delay gives a sick worker too much, or a recovered one too little.\n")
+    unequal_workers(options.earlier and router_of(options.earlier))
+    return int(not is_met)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

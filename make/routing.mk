@@ -1,0 +1,4 @@
+.PHONY: bench-failing
+
+bench-failing: build
+	$(BIN)/python -m benchmarks.failing_workers $(ARGS)
