@@ -368,3 +368,25 @@ class TestLeastDelay:
         counts = Counter(int(route.worker.url) for route in routes)
         assert sorted(counts) == list(range(100))
         assert max(counts.values()) <= 4
+
+    def test_a_long_prefill_avoids_the_worker_with_many_decodes_and_a_short_one_need_not(self):
+        router = self.router()
+        _held = burden(router, a=30) + queue(router, b=1000)
+        for route in _held[:30]:
+            route.first_token()
+        assert [router.explain(tokens(7, length))[0].worker.url for length in (500, 20_000)] == ["a", "b"]
+        assert pick(router, tokens(7, 20_000)) == "b"
+
+    def test_a_prefix_whose_branches_are_all_old_is_not_copied(self):
+        router = fleet(urls="ab")
+        for number in range(2, 100):
+            warm(router, "a", PROMPT + tokens(number, 64))
+        assert scores(router, PROMPT + tokens(100, 64)) == pytest.approx({"a": 0.0064, "b": 0.0064})
+        for number in range(200):
+            pick(router, [number])
+        assert scores(router, PROMPT + tokens(100, 64))["b"] == pytest.approx(0.1344)
+
+    def test_requests_with_a_home_do_not_keep_the_others_from_any_worker(self):
+        router = fleet(urls="abcd")
+        homes = Counter(pick(router, prompt) for number in range(2, 202) for prompt in (PROMPT, tokens(number, 640)))
+        assert min(homes[url] for url in "abcd") >= 40

@@ -17,6 +17,8 @@ from radixlib.routing._index.sent cimport SentIndex
 # How many times over another request waits for a computed token, by whether it is in prefill or in decode.
 cdef double PREFILL_WAITS = 2
 cdef double DECODE_WAITS = 0.02
+# A prefill of up to this many tokens fits into a step beside the decodes, which hardly notice it.
+cdef double SHORT_WORK = 512
 # Reading this many tokens of context slows a step as much as one more answer in the batch.
 cdef double CONTEXT_PER_ROUTE = 6400
 # The span of what counts as recent, in routes. Branches are recent for so many routes a worker.
@@ -36,7 +38,8 @@ cdef double MAX_QUEUE = 1 << 29
 # What a request needs to know of one worker.
 cdef struct Standing:
     double late_at   # from this time on, its least queue grows
-    double price     # of a token that it computes, to the request and to its own decodes
+    double price     # of a token that it computes, to the request itself
+    int64_t decodes
     int64_t last_routed
     double routes    # the recent ones, as of `last_routed`
     double credit    # as of `credited_at`
@@ -68,6 +71,8 @@ cdef class LeastDelay(Selector):
     cdef double margin          # within which choices are close, for a replica; else 0
     cdef uint64_t salt          # of its draws
     cdef int32_t idlest
+    cdef double least_queue     # its queue
+    cdef double least_price     # of a token, on any worker
     cdef double discount        # what its credit takes off its delay
     cdef double forgone         # the delay that it would save if it held the prefix that `best` holds
     cdef int32_t best
@@ -107,8 +112,9 @@ cdef class LeastDelay(Selector):
         self.least_queues[worker.slot] = <int32_t>min(least + 0.5, MAX_QUEUE) if worker.is_candidate else INT32_MAX
         self.done_at[worker.slot] = <int32_t>min(queue + 0.5, MAX_QUEUE) + <int32_t>self.progress
         standing.late_at, standing.last_routed = max(now, outlook.late_at), worker.last_routed
+        standing.decodes = worker.open_routes - worker.prefills
         # A slow worker's cache is no smaller. Charged in full for its speed, it would leave the others' to overflow.
-        standing.price = sqrt(worker.slowness) * (1 + DECODE_WAITS * (worker.open_routes - worker.prefills))
+        standing.price = 1 if worker.slowness == 1 else sqrt(worker.slowness)
 
     cdef int prepare(self, Pool pool, Request request) except -1:
         weigh(self, pool, request, False)
@@ -130,8 +136,9 @@ cdef class LeastDelay(Selector):
             add_credit(self, pool, self.idlest, -self.discount)
         elif worker.slot == self.best and self.forgone:
             add_credit(self, pool, self.idlest, 2 * self.forgone)
+        if worker.slot == self.idlest or self.forgone:
+            self.cursor = self.idlest + 1
         self.discount = self.forgone = 0
-        self.cursor = self.idlest + 1
         count_route(self, pool, worker.slot)
         return 0
 
@@ -192,8 +199,10 @@ cdef inline double work_of(LeastDelay selector, int64_t matched) noexcept:
 
 
 cdef inline double delay_of(LeastDelay selector, Pool pool, int32_t slot, int64_t matched) noexcept:
+    cdef Standing* standing = &selector.standings[slot]
     cdef double work = work_of(selector, matched)
-    cdef double delay = queue_of(selector, slot) + work * (selector.standings[slot].price + selector.others_waiting)
+    cdef double delay = queue_of(selector, slot) + work * (standing.price + selector.others_waiting)
+    delay += standing.price * DECODE_WAITS * standing.decodes * max(0.0, work - SHORT_WORK)
     return delay + handicap(selector, pool, slot, work) if selector.margin else delay
 
 
@@ -205,7 +214,7 @@ cdef double handicap(LeastDelay selector, Pool pool, int32_t slot, double work) 
 
 cdef void weigh(LeastDelay selector, Pool pool, Request request, bint is_choosing) noexcept:
     """Finds `best` among the idlest worker, some others in turn, and those that hold a prefix of the prompt."""
-    cdef int32_t slots = min(len(pool.slots), selector.capacity), slot, weighed = 0
+    cdef int32_t slots = min(len(pool.slots), selector.capacity), slot
     cdef Py_ssize_t i
     advance(selector, pool)
     selector.margin = selector.salt = 0
@@ -217,19 +226,15 @@ cdef void weigh(LeastDelay selector, Pool pool, Request request, bint is_choosin
     selector.tokens, selector.opening = request.num_tokens, opening_words(pool.index.sent, request)
     find_shared_prefix(selector, pool, request, held)
     selector.best_delay, selector.best_match = delay_of(selector, pool, selector.idlest, held), held
+    selector.least_queue = queue_of(selector, selector.idlest)
+    selector.least_price = selector.others_waiting + (0 if pool.forecast.unusual else 1)
 
-    slot = (<uint64_t>pool.stamp * MAX_WEIGHED + selector.salt) % slots
-    for _ in range(slots):
-        consider(selector, pool, slot, 0)
-        weighed += selector.least_queues[slot] != INT32_MAX
-        if weighed == MAX_WEIGHED:
-            break
-        slot = slot + 1 if slot + 1 < slots else 0
     if pool.index.has_announced:
         for i in range(pool.index.announced.matches.count):
             slot = pool.index.announced.matches.found[i]
             consider(selector, pool, slot, pool.index.announced.matches.lengths[slot])
     consider_holders(selector, pool, request, is_choosing)
+    consider_others(selector, pool, request, slots)
 
     selector.discount = selector.forgone = 0
     if selector.best_match > held and is_underused(selector, pool, selector.idlest):
@@ -247,24 +252,51 @@ cdef inline void consider(LeastDelay selector, Pool pool, int32_t slot, int64_t 
         selector.best, selector.best_delay, selector.best_match = slot, delay, matched
 
 
+cdef inline double longest_queue_to_win(LeastDelay selector, Request request, int64_t matched) noexcept:
+    """For a worker with at most this match; negative if none can win.
+
+    The cursor shares out ties, except among candidates that change from request to request, where it would starve some.
+    """
+    cdef double least_work = selector.least_price * work_of(selector, matched)
+    cdef double least = selector.least_queue + least_work
+    if least > selector.best_delay or (least == selector.best_delay and not request.has_exclusions):
+        return -1
+    return selector.best_delay - least_work + 1
+
+
+cdef void consider_others(LeastDelay selector, Pool pool, Request request, int32_t slots) noexcept:
+    """One that holds nothing may beat the idlest by being faster, or by having fewer decodes to hold up."""
+    cdef double limit = longest_queue_to_win(selector, request, 0)
+    if limit < 0:
+        return
+    cdef int32_t slot = (<uint64_t>pool.stamp * MAX_WEIGHED + selector.salt) % slots, weighed = 0
+    for _ in range(slots):
+        if selector.least_queues[slot] <= limit:
+            consider(selector, pool, slot, 0)
+        weighed += selector.least_queues[slot] != INT32_MAX
+        if weighed == MAX_WEIGHED:
+            return
+        slot = slot + 1 if slot + 1 < slots else 0
+
+
 cdef void consider_holders(LeastDelay selector, Pool pool, Request request, bint takes_turn) noexcept:
     cdef SentIndex index = pool.index.sent
     cdef NodeId node = index.reached.node
-    cdef double least_queue = queue_of(selector, selector.idlest)
-    cdef double least_price = selector.others_waiting + (0 if pool.forecast.unusual else 1)
+    cdef double limit
     cdef HoldingId holding
     cdef HeldNode* held
     cdef Holding* record
     cdef int64_t length
     while node != ROOT:
         length = request.to_tokens(index.length_at(index.tree.at(node).depth))
-        if least_queue + least_price * work_of(selector, length) > selector.best_delay:
+        limit = longest_queue_to_win(selector, request, length)
+        if limit < 0:
             return
         held = index.holdings.at(node)
         holding = held.resume
         for _ in range(min(held.holder_count, MAX_WEIGHED)):
             record = &index.holdings.records[holding or held.first]
-            if index.trusts(record):
+            if selector.least_queues[record.holder] <= limit and index.trusts(record):
                 if record.depth < index.tree.at(node).depth:
                     consider(selector, pool, record.holder, request.to_tokens(index.length_at(record.depth)))
                 else:

@@ -15,9 +15,10 @@ from radixlib.routing.policy import register_routing_policy
 class LeastDelay(IndexedPolicy):
     """The worker where this request adds the least delay, to itself and to others.
 
-    That is its queue of prefill work, plus the prompt's uncached tokens weighted by how many others would wait for
-    them, plus `decode_weight` tokens for each open route where one worker does both jobs. `prefill_rate`, in tokens a
-    second, holds until `first_token` has shown the real speed. A decode pool is ranked by open routes alone.
+    That is the wait for its queue of prefills, plus the time for the prompt's uncached tokens, weighted by how many
+    others they would hold up. Where one worker does both jobs, each open route adds `decode_weight` tokens to the wait,
+    and more if its prompt is long. `prefill_rate`, in tokens a second, holds until `first_token` has shown each
+    worker's speed. A decode pool is ranked by open routes alone.
     """
 
     block_size: int = 64
