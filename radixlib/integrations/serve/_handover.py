@@ -21,6 +21,7 @@ from radixlib.integrations.serve._errors import HttpError
 
 # SGLang can be set to take these over the body's fields, which would let a client send a worker to any host.
 OVERRIDE_HEADERS = ("x-override-bootstrap-", "x-override-routed-", "x-override-disagg-")
+MAX_CHOICES = 1024
 
 
 @asynccontextmanager
@@ -28,11 +29,12 @@ async def hand_over(
     upstream: Upstream, route: Route, call: Call, on_prefilled: Callable[[], None]
 ) -> AsyncIterator[Answer]:
     """The decode worker's answer, opened. Until then, either side's failure ends both."""
-    if call.path not in GENERATING_PATHS:
+    try:
+        fields = handover_fields(route.worker, call)
+    except HttpError:
         route.cancel()
-        raise HttpError(400, f"{call.path} needs regular workers, and these are split into prefill and decode")
+        raise
     call = replace(call, headers=[pair for pair in call.headers if not pair[0].lower().startswith(OVERRIDE_HEADERS)])
-    fields = handover_fields(route.worker, call)
     origin = {} if route.worker.rank is None else {"disagg_prefill_dp_rank": route.worker.rank}
 
     async def run_prefill() -> None:
@@ -65,6 +67,8 @@ async def hand_over(
 
 
 def handover_fields(prefill: Worker, call: Call) -> dict[str, Any]:
+    if call.path not in GENERATING_PATHS:
+        raise HttpError(400, f"{call.path} needs regular workers, and these are split into prefill and decode")
     host, port = URL(prefill.base_url).host_subcomponent, prefill.bootstrap_port
     size = batch_size(call)
     if size is None:
@@ -74,7 +78,12 @@ def handover_fields(prefill: Worker, call: Call) -> dict[str, Any]:
 
 
 def batch_size(call: Call) -> int | None:
-    """Each prompt of a batch meets in a room of its own."""
+    """Each prompt of a batch meets in a room of its own, and so does each of a chat's `n` answers."""
+    if call.path == "/v1/chat/completions":
+        choices = call.body.get("n")
+        if isinstance(choices, int) and choices > MAX_CHOICES:
+            raise HttpError(400, f"n must be at most {MAX_CHOICES:,}")
+        return choices if isinstance(choices, int) and choices > 1 else None
     for field in ("text", "input_ids", "prompt"):
         prompts = call.body.get(field)
         if isinstance(prompts, list) and prompts and not isinstance(prompts[0], int):

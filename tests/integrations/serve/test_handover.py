@@ -109,6 +109,13 @@ async def test_the_prompts_logprobs_come_from_the_prefill_worker(fleet, stream):
 
 
 @in_fleet
+async def test_each_of_a_chats_answers_has_a_room_up_to_a_limit(fleet):
+    await start(fleet, [None], [None])
+    assert [await fleet.chat(n=10**12), await fleet.chat(n=3)] == [400, WORDS]
+    assert len(set(fleet.engines[1].seen[0].body["bootstrap_room"])) == 3
+
+
+@in_fleet
 async def test_embeddings_are_refused(fleet):
     await start(fleet, [None], [None])
     status, text = await fleet.post("/v1/embeddings", {"input": "hi"})

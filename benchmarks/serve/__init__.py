@@ -1,0 +1,1 @@
+"""`radixlib serve` on loopback, beside the real gateways and under a soak."""
