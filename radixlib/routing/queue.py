@@ -13,7 +13,8 @@ from radixlib._core.arguments import brief, check_int, check_number
 from radixlib._core.ids import token_array
 from radixlib._types import Namespace, Tokens
 from radixlib.errors import CapacityError, NoWorkerError
-from radixlib.routing._conversations import Conversations, Turn
+from radixlib.routing._admission import ASSUMED_SPEED, Admission, seconds_for
+from radixlib.routing._conversations import Turn
 from radixlib.routing._fleet.route import Route
 from radixlib.routing._fleet.worker import Worker
 from radixlib.routing.results import Candidate
@@ -23,15 +24,8 @@ from radixlib.routing.router import Router
 AGEING = 0.05
 # A worker gets its next request this many seconds before it should run dry.
 LEAD = 0.05
-# Tokens a second, for a worker whose speed is not known.
-ASSUMED_SPEED = 10_000
 # A second of recomputing delays other requests too, so it weighs more than a second of waiting.
 RECOMPUTE_WEIGHT = 3
-# The share of a worker's cache that live conversations may fill. The rest is for their growth.
-FILL = 0.9
-# The caches are thrashing once workers spend this share of their time on history that they have lost.
-THRASHING = 0.1
-THRASHING_MEMORY = 120
 # What frees room, or brings a worker back, is the passing of time, so that is looked for this often.
 RECHECK = 0.25
 # One poll passes over at most this many requests that have to go on waiting.
@@ -72,8 +66,8 @@ class RouteQueue:
     """Holds requests in front of `router`, and says when to send which.
 
     A request waits until its worker has nearly finished the prompts that it has, and the least work goes first. While
-    conversations are pushing one another out of the workers' caches, a request that would add much to a cache also
-    waits until it would evict only what has gone stale. At most `max_length` requests wait, and none for longer than
+    conversations are pushing one another out of the workers' caches, a new conversation also waits until a
+    worker has room for it. At most `max_length` requests wait, and none for longer than
     `max_wait` seconds. The queue does no I/O, and takes its time from the router.
     """
 
@@ -89,9 +83,8 @@ class RouteQueue:
         self._for_turn: SortedKeyList[Ticket, tuple[float, int]] = SortedKeyList(key=_rank_of)
         self._for_room: dict[str | None, SortedKeyList[Ticket, tuple[float, int]]] = {}  # by model
         self._busy_until: dict[Worker, float] = {}
-        self._conversations = Conversations()
-        self._wasted_share, self._wasted_at = 0.0, router.now()
-        self._next_poll = math.inf
+        self._admission = Admission(router)
+        self._next_poll = self._next_room_check = -math.inf
 
     def __len__(self) -> int:
         return len(self._by_arrival)
@@ -146,14 +139,15 @@ class RouteQueue:
                     raise
                 candidates = []
             now = self._router.now()
-            ticket = Ticket(self, request, Turn(num_tokens, now), tag)
-            before = self._conversations.add(prompt, (model, namespace, adapter), routing_key, ticket._turn)
+            ticket = Ticket(self, request, Turn(num_tokens, now, now), tag)
+            self._admission.arrived(ticket._turn, prompt, (model, namespace, adapter), routing_key, candidates)
             work = min(
                 (_seconds_for(ticket, candidate) for candidate in candidates), default=num_tokens / ASSUMED_SPEED
             )
-            if before is not None and candidates:
-                self._note_waste(min(before.num_tokens, num_tokens), candidates, now)
-            ticket._rank = (work + AGEING * now, next(self._numbers))
+            ticket._rank = (
+                work + AGEING * (now if ticket._turn.is_admitted else ticket._turn.started_at),
+                next(self._numbers),
+            )
             self._by_arrival[ticket] = None
             self._move(ticket, self._for_turn)
             self._next_poll = now
@@ -182,9 +176,11 @@ class RouteQueue:
     def _serve_lines(self, now: float, done: list[Ticket]) -> None:
         """Requests that wait for room leave in order, so only the first of each model's line is looked at."""
         promised: dict[Worker, float] = {}  # seconds of work that requests earlier in this pass are waiting to add
-        for line in list(self._for_room.values()):
-            while line and self._try(line[0], promised, now, done) == "gone":
-                pass
+        if now >= self._next_room_check:
+            self._next_room_check = now + RECHECK
+            for line in list(self._for_room.values()):
+                while line and self._try(line[0], promised, now, done) == "gone":
+                    pass
         passed = 0
         while passed < min(len(self._for_turn), MAX_PASSED):
             ticket = self._for_turn[passed]
@@ -203,9 +199,7 @@ class RouteQueue:
         except Exception:  # a policy's own error, which `route` will raise again for the ticket
             done.append(self._send(ticket, (), now))
             return "gone"
-        fitting = candidates
-        if self._is_thrashing(now):
-            fitting = [candidate for candidate in candidates if self._has_room(ticket, candidate, now)]
+        fitting = self._admission.with_room(ticket._turn, candidates, bool(self._for_room), now)
         if not fitting:
             return "no room"
         tied = (candidate for candidate in fitting if candidate.score == fitting[0].score)
@@ -227,28 +221,6 @@ class RouteQueue:
     def _candidates(self, request: dict[str, Any]) -> list[Candidate]:
         return [candidate for candidate in self._router.explain(**request) if candidate.worker.role != "decode"]
 
-    def _has_room(self, ticket: Ticket, candidate: Candidate, now: float) -> bool:
-        worker, new_tokens = candidate.worker, ticket._turn.num_tokens - candidate.matched
-        if worker.capacity is None or new_tokens <= candidate.matched:
-            return True
-        room = FILL * worker.capacity
-        held, stale = self._router._held_and_unused(worker, now - self._conversations.longest_pause, worker.capacity)
-        return held - stale + min(new_tokens, room) <= room
-
-    def _note_waste(self, history: int, candidates: list[Candidate], now: float) -> None:
-        """Keep a running mean of the share of the workers' time that goes into computing lost history again."""
-        best = max(candidates, key=lambda candidate: candidate.matched)
-        lost = history - best.matched if 2 * best.matched < history else 0
-        seconds = lost / (best.worker.speed or ASSUMED_SPEED)
-        self._wasted_share = self._waste(now) + seconds / (len(candidates) * THRASHING_MEMORY)
-        self._wasted_at = now
-
-    def _waste(self, now: float) -> float:
-        return self._wasted_share * math.exp((self._wasted_at - now) / THRASHING_MEMORY)
-
-    def _is_thrashing(self, now: float) -> bool:
-        return self._conversations.are_most_of_the_traffic and self._waste(now) > THRASHING
-
     def _send(self, ticket: Ticket, passed_over: Iterable[Worker], now: float) -> Ticket:
         request = ticket._request
         request["exclude"] = [*(request["exclude"] or ()), *passed_over]
@@ -257,9 +229,10 @@ class RouteQueue:
         except Exception as error:
             ticket.error = error
         else:
-            ticket.route, ticket._turn.sent_at = route, now
+            ticket.route = route
+            self._admission.sent(ticket._turn, route.worker, now, is_overdue=now >= ticket._arrived + self._max_wait)
             # By our own count, since a worker whose answers are not streamed never reports a first token.
-            seconds = (route.num_tokens - route.matched_tokens) / (route.worker.speed or ASSUMED_SPEED)
+            seconds = seconds_for(route.num_tokens - route.matched_tokens, route.worker)
             self._busy_until[route.worker] = self._busy_until.get(route.worker, now - LEAD) + seconds
         ticket.waited = now - ticket._arrived
         self._remove(ticket)
@@ -286,4 +259,4 @@ def _rank_of(ticket: Ticket) -> tuple[float, int]:
 
 
 def _seconds_for(ticket: Ticket, candidate: Candidate) -> float:
-    return (ticket._turn.num_tokens - candidate.matched) / (candidate.worker.speed or ASSUMED_SPEED)
+    return seconds_for(ticket._turn.num_tokens - candidate.matched, candidate.worker)

@@ -1,10 +1,14 @@
 import gc
+import heapq
+import itertools
+import math
 import random
 
 import numpy as np
 import pytest
 
 from radixlib import CapacityError, NoWorkerError, RouteQueue, RoutingPolicy
+from radixlib.routing._conversations import Conversations, Turn
 from tests.routing.fleets import POLICIES, Clock, fleet, split_fleet, tokens, warm
 
 
@@ -227,3 +231,86 @@ def test_a_ticket_that_is_cancelled_or_dropped_after_its_poll_gives_its_load_bac
     del dropped
     gc.collect(0)
     assert (cancelled.route.state, router.stats().load) == ("cancelled", 0)
+
+
+def run_agents(count, *, has_queue, has_keys):
+    """Agents start 2 s apart, behind one system prompt. The one worker holds just what the router thinks it holds.
+
+    Returns the mean seconds that an agent takes, and the longest that any request was held.
+    """
+    queue, router, clock = queued(capacity=60_000)
+    rng, due, free_at, lengths, waits = random.Random(0), [], clock.now, [], [0]
+    order, system_prompt = itertools.count(), np.arange(3000)
+
+    def after(seconds, action, *arguments):
+        heapq.heappush(due, (clock.now + seconds, next(order), action, arguments))
+
+    def ask(agent, turn, started):
+        prompt = np.concatenate([system_prompt, np.arange(100 + 400 * turn) + 10**5 * (agent + 1)])
+        request = {"prompt": prompt, "routing_key": str(agent) if has_keys else None}
+        if has_queue:
+            queue.put(**request, tag=(agent, turn, started))
+        else:
+            prefill(router.route(**request), agent, turn, started)
+
+    def prefill(route, *tag):
+        nonlocal free_at
+        free_at = max(free_at, clock.now) + (route.num_tokens - route.matched_tokens) / 10_000
+        after(free_at - clock.now, answer, route, *tag)
+
+    def answer(route, agent, turn, started):
+        route.first_token()
+        route.release()
+        if turn < 20:
+            after(rng.uniform(1, 2), ask, agent, turn + 1, started)
+        else:
+            lengths.append(clock.now - started)
+
+    for agent in range(count):
+        after(2 * agent, ask, agent, 0, clock.now + 2 * agent)
+    while due or len(queue):
+        poll_at = clock.now + max(queue.poll_after, 0.05) if len(queue) else math.inf
+        if due and due[0][0] <= poll_at:
+            clock.now, _, action, arguments = heapq.heappop(due)
+            action(*arguments)
+        else:
+            clock.now = poll_at
+        for ticket in queue.poll():
+            waits.append(ticket.waited)
+            prefill(ticket.route, *ticket.tag)
+    assert (len(lengths), router.stats().load) == (count, 0)
+    return sum(lengths) / count, max(waits)
+
+
+@pytest.mark.parametrize("has_keys", [True, False])
+def test_agents_that_outgrow_the_cache_finish_sooner_because_new_ones_wait(has_keys):
+    without, _ = run_agents(80, has_queue=False, has_keys=has_keys)
+    with_queue, longest_wait = run_agents(80, has_queue=True, has_keys=has_keys)
+    assert with_queue <= 0.7 * without
+    assert longest_wait > 10
+
+
+def test_agents_that_fit_the_cache_are_not_held():
+    without, _ = run_agents(6, has_queue=False, has_keys=True)
+    with_queue, longest_wait = run_agents(6, has_queue=True, has_keys=True)
+    assert with_queue <= 1.05 * without
+    assert longest_wait < 1
+
+
+@pytest.mark.parametrize("form", [lambda text: text, lambda text: np.array([*map(ord, text)])], ids=["text", "tokens"])
+def test_conversations_behind_one_long_system_prompt_are_told_apart(form):
+    conversations = Conversations()
+
+    def add(text):
+        turn = Turn(len(text), 0, 0)
+        before = conversations.take_previous(turn, form(text), None, None)
+        conversations.remember(turn)
+        return turn, before
+
+    system_prompt = "Be helpful. " * 1000
+    openings = [system_prompt + f"Question {number}. " * (20 - number) for number in range(9)]
+    openings.append(system_prompt + "A longer question than any before it. " * 20)
+    first_turns = [add(opening + "<assistant>") for opening in openings]
+    assert [before for _, before in first_turns] == [None] * 10
+    for opening, (turn, _) in zip(openings, first_turns, strict=True):
+        assert add(opening + "An answer, and a question that follows from it.")[1] is turn
