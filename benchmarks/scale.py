@@ -1,6 +1,8 @@
 """Each extreme beside a smaller case of the same job, per unit of work."""
 
+import itertools
 import sys
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 
@@ -12,7 +14,7 @@ from benchmarks.measure import now, time_batches
 from benchmarks.peers.harness import Row, Sample, Within, main
 from benchmarks.routes import make_router, route_cycles
 from benchmarks.workloads import VOCABULARY
-from radixlib import CacheManager, HostTier, RadixCache, longest_prefix_first
+from radixlib import CacheManager, HostTier, RadixCache, Router, longest_prefix_first
 
 # A cost that is linear in the job may still grow this much as the data outgrows the processor's caches.
 # One that is quadratic grows tenfold or more.
@@ -125,6 +127,26 @@ def transfers_after_reset(count: int) -> Sample:
     return Sample(time_batches(lambda: transfers.pop().complete(), batches=10, calls=count // 10))
 
 
+def ring_join(workers: int) -> Sample:
+    """Add a worker to a hash ring, and route the next request."""
+    router, urls = Router("consistent_hashing"), map(str, itertools.count())
+    for _ in range(workers):
+        router.add_worker(next(urls))
+
+    def join() -> None:
+        router.add_worker(next(urls))
+        router.route("a", routing_key="key").release()
+
+    return Sample(time_batches(join, batches=15, calls=1))
+
+
+def fail_oldest(count: int) -> Sample:
+    """Fail a dead worker's open routes, oldest first."""
+    router = make_router(1)
+    routes = deque(map(router.route, _tokens(count, 8)))
+    return Sample(time_batches(lambda: routes.popleft().fail(), batches=10, calls=count // 10))
+
+
 def _row(
     job: Callable[[int], Sample], label: str, large: int, small: int, unit: str = "µs", goal: Within = FLAT
 ) -> Row:
@@ -140,6 +162,8 @@ ROWS = [
     _row(wide_node, "Match among {} children of one node", 100_000, 10_000),
     # Every worker holds the prefix and so is a candidate: at worst the cost is linear in their number.
     _row(shared_system_prompt, "Route among {} workers that share a system prompt", 1_024, 128, goal=Within(8, 2)),
+    _row(ring_join, "Join a hash ring of {} workers, and route", 1_024, 128, goal=Within(4, 2)),
+    _row(fail_oldest, "Fail the oldest of {} open routes", 20_000, 1_000),
     _row(decode_step, "Extend and commit a lease of {} tokens by one", 100_000, 1_000, goal=Within(1.5, 1.1)),
     _row(queue_order, "`longest_prefix_first` on {} prompts, per prompt", 10_000, 1_000),
     _row(window_fanout, "Lease under system prompts that lose their window, in {} tokens", 1_500_000, 150_000),

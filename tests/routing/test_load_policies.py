@@ -165,6 +165,13 @@ class TestHashing:
         router = fleet({"name": "prefix_hash", "prefix_token_count": 8}, map(str, range(50)))
         assert len({pick(router, head + tail) for tail in tails}) == 1
 
+    def test_a_ring_that_changed_between_routes_equals_one_built_at_once(self):
+        router = fleet("consistent_hashing", "xa")
+        for change, url in zip([router.add_worker, router.remove_worker] * 2, "yxby", strict=True):
+            self.homes(router)
+            change(url)
+        assert self.homes(router) == self.homes(fleet("consistent_hashing", "ab"))
+
     def test_prefix_hash_spills_beyond_its_load_factor(self):
         router = fleet("prefix_hash", "ab")
         home = pick(router, "prompt")

@@ -29,6 +29,9 @@ cdef double BRANCHES_TO_BE_FREE = 16
 cdef double FADING = 16
 # A worker that gets less than this much of an even split is underused.
 cdef double UNDERUSED = 0.75
+# The credit that it earns when it loses a request, for each open route that the winner has more. Queues earn nothing,
+# since they pass by themselves.
+cdef double CREDIT_PER_ROUTE = 64
 # A request weighs so many workers in turn, and so many holders and branches of a prefix.
 cdef int32_t MAX_WEIGHED = 32
 # Queues saturate here, so that a vector scan can hold them in 32 bits.
@@ -74,7 +77,7 @@ cdef class LeastDelay(Selector):
     cdef double least_queue     # its queue
     cdef double least_price     # of a token, on any worker
     cdef double discount        # what its credit takes off its delay
-    cdef double forgone         # the delay that it would save if it held the prefix that `best` holds
+    cdef double earned          # by it, if `best` gets the request
     cdef int32_t best
     cdef double best_delay
     cdef int64_t best_match
@@ -134,11 +137,11 @@ cdef class LeastDelay(Selector):
         self.others_waiting += (waiting / pool.size - self.others_waiting) / RECENT
         if worker.slot == self.idlest and self.discount:
             add_credit(self, pool, self.idlest, -self.discount)
-        elif worker.slot == self.best and self.forgone:
-            add_credit(self, pool, self.idlest, 2 * self.forgone)
-        if worker.slot == self.idlest or self.forgone:
+        elif worker.slot == self.best and self.earned:
+            add_credit(self, pool, self.idlest, self.earned)
+        if worker.slot == self.idlest or self.earned:
             self.cursor = self.idlest + 1
-        self.discount = self.forgone = 0
+        self.discount = self.earned = 0
         count_route(self, pool, worker.slot)
         return 0
 
@@ -236,7 +239,7 @@ cdef void weigh(LeastDelay selector, Pool pool, Request request, bint is_choosin
     consider_holders(selector, pool, request, is_choosing)
     consider_others(selector, pool, request, slots)
 
-    selector.discount = selector.forgone = 0
+    selector.discount = selector.earned = 0
     if selector.best_match > held and is_underused(selector, pool, selector.idlest):
         apply_credit(selector, pool, held)
 
@@ -388,11 +391,13 @@ cdef inline void add_credit(LeastDelay selector, Pool pool, int32_t slot, double
 
 
 cdef void apply_credit(LeastDelay selector, Pool pool, int64_t held) noexcept:
-    """The idlest worker gets a prefix that it lacks once passing it over has cost half as much as computing that."""
+    """The idlest worker spends its credit on the prefix that it lacks or, if that is too little, earns more."""
     cdef double delay = delay_of(selector, pool, selector.idlest, held)
     cdef double delay_if_held = delay_of(selector, pool, selector.idlest, selector.best_match)
+    cdef int64_t gap
     selector.discount = min(credit_of(selector, pool, selector.idlest), delay - delay_if_held)
     if delay - selector.discount < selector.best_delay:
         selector.best = selector.idlest
-    else:
-        selector.forgone = max(0.0, selector.best_delay - delay_if_held)
+    elif delay_if_held < selector.best_delay:
+        gap = pool.at(selector.best).open_routes - pool.at(selector.idlest).open_routes
+        selector.earned = CREDIT_PER_ROUTE * max(0, gap)
