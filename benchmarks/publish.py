@@ -13,8 +13,11 @@ from benchmarks.report import RESULTS, figure
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 CHART = DOCS / "performance.svg"
 CHART_ROWS = {
-    "caches": ("cycle-p1", "cycle-p1-list", "cycle-p1-default", "cycle-p16", "lease", "match", "evict"),
-    "routers": ("route-numpy", "route-list", "route-text"),
+    "caches": (
+        *(f"cycle-p{page}-both-{form}" for page in (1, 16) for form in ("arrays", "lists")),
+        "lease-prehashed",
+    ),
+    "routers": ("route-list", "route-text"),
 }
 _SECTION = re.compile(r"(?P<start><!-- results: (?P<name>\w+) -->\n).*?(?P<end><!-- end -->)", re.DOTALL)
 _OURS, _PEER, _INK = "#1f6fb2", "#d9822b", "#333333"

@@ -3,7 +3,7 @@ SANITIZE_FLAGS := -O1 -g1 -fno-omit-frame-pointer -fno-wrapv -fsanitize=address,
 # CPython itself is not instrumented and never frees everything, so leaks are left to the soak benchmark.
 SANITIZED_PYTEST = cd $(SANITIZED) && LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 PYTHONMALLOC=malloc \
-	RADIXLIB_PORTABLE=$(1) $(abspath $(BIN))/python -m pytest --quiet --capture=sys -p no:cacheprovider $(ARGS)
+	RADIXLIB_PORTABLE=$(1) $(abspath $(BIN))/python -m pytest --quiet --capture=sys -p no:cacheprovider $(or $(ARGS),$(2))
 
 .PHONY: sanitize sanitize-build sanitize-vector sanitize-portable test-install
 
@@ -16,10 +16,11 @@ sanitize-build: build $(VENV)/.extra-dev
 	cd $(SANITIZED) && CFLAGS="$(SANITIZE_FLAGS)" $(abspath $(BIN))/python setup.py --quiet build_ext --inplace
 
 sanitize-vector: sanitize-build
-	$(call SANITIZED_PYTEST,0)
+	$(call SANITIZED_PYTEST,0,$(addprefix tests/,core cache routing events gateway threads fuzz integrations/test_kv_events.py))
 
+# The two paths differ only in the kernels, so this one runs the tests that drive those hardest.
 sanitize-portable: sanitize-build
-	$(call SANITIZED_PYTEST,1)
+	$(call SANITIZED_PYTEST,1,$(addprefix tests/,core gateway fuzz cache/test_input.py cache/test_slot_runs.py))
 
 sanitize:
 	$(MAKE) --jobs 2 --output-sync sanitize-vector sanitize-portable

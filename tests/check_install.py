@@ -39,7 +39,8 @@ def check(source, folder):
     assert package.is_relative_to(folder), package
     assert (package / "py.typed").exists()
     assert names_in(package, "*.so") == names_in(ROOT / "radixlib", "*.pyx")
-    assert names_in(package, "*.pyi") == names_in(ROOT / "radixlib", "*.pyi")
+    for pattern in "*.py", "*.pyi", "*.toml":
+        assert names_in(package, pattern) == names_in(ROOT / "radixlib", pattern)
 
     report = run(scripts / "radixlib", "simulate", "--policy", "round_robin,cache_aware", "--json", cwd=folder)
     round_robin, cache_aware = json.loads(report)["results"]
