@@ -1,23 +1,26 @@
 """Any routing policy as a Ray Serve request router. Needs the `ray` extra."""
 
+import threading
+import uuid
 import weakref
-from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from radixlib import NoWorkerError, Route, Router
 from radixlib._core.arguments import check_int
-from radixlib.gateway import prompt_of
+from radixlib.integrations._call_prompt import prompt_of_call
 from radixlib.integrations._extras import needs_extra
 
 with needs_extra("ray"):
     from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
+if TYPE_CHECKING:
+    from radixlib.integrations.redis_sync import RedisSync
+
 __all__ = ["RadixRequestRouter"]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Attempts:
     """A request that no replica has accepted yet."""
 
@@ -25,12 +28,21 @@ class _Attempts:
     prompt: str | list[int]
     route: Route | None = None
     refused: set[str] = field(default_factory=set)
+    siblings: "weakref.WeakSet[_Attempts] | None" = None  # those with a route to the same replica, and the same id
+
+    def join(self, siblings: "weakref.WeakSet[_Attempts] | None") -> None:
+        if self.siblings is not None:
+            self.siblings.discard(self)
+        self.siblings = siblings
+        if siblings is not None:
+            siblings.add(self)
 
     def take_back(self) -> None:
         if self.route is not None:
             self.refused.add(self.route.worker.url)
             self.route.cancel()
             self.route = None
+            self.join(None)
 
 
 class RadixRequestRouter(RequestRouter):  # type: ignore[misc]
@@ -39,28 +51,29 @@ class RadixRequestRouter(RequestRouter):  # type: ignore[misc]
     Each process that holds a handle has its own `router`, whose workers are the replicas, named by their unique ids.
     """
 
-    def initialize_state(self, *, policy: Any = None, capacity: int | None = None, seed: int | None = None) -> None:
-        """`policy` is a policy spec, and `capacity` each replica's KV cache in tokens."""
-        self.router = Router(policy, seed=seed)
+    def initialize_state(
+        self, *, policy: Any = None, capacity: int | None = None, seed: int | None = None, sync: str | None = None
+    ) -> None:
+        """`policy` is a policy spec, and `capacity` each replica's KV cache in tokens.
+
+        With `sync`, the URL of a Redis, the deployment's routers share their routes. That needs the `redis` extra.
+        """
+        self.router = Router(policy, seed=seed, replica=None if sync is None else uuid.uuid4().hex)
         self._capacity = None if capacity is None else check_int(capacity, "capacity", 1)
         self._replica_of: dict[str, RunningReplica] = {}
         # By the identity of a call's metadata: all the calls that one ingress request makes share its request ids.
         self._attempts: dict[int, _Attempts] = {}
+        # Those that have a route, by replica and request id. An entry goes with its last attempt.
+        self._routed = weakref.WeakValueDictionary[tuple[str, str], weakref.WeakSet[_Attempts]]()
+        self._adapters: dict[str, frozenset[str]] = {}
+        self.sync = None if sync is None else self._start_sync(sync)
 
     def prompt_of(self, pending_request: PendingRequest) -> str | list[int]:
-        """The prompt in the call's first argument that has one: text, token ids, a request body or its pydantic model.
+        """The prompt in the call's first argument that has one: text, token ids, or a request body in any form.
 
         Override it for other arguments. A request with no prompt is routed by load.
         """
-        for argument in (*pending_request.args, *pending_request.kwargs.values()):
-            with suppress(TypeError, ValueError):  # to refuse a bad request is the replica's business
-                if hasattr(argument, "model_dump"):
-                    argument = argument.model_dump(mode="json", exclude_none=True)
-                elif hasattr(argument, "tolist") and getattr(argument, "ndim", 1) == 1:  # an array or a tensor
-                    argument = argument.tolist()
-                if prompt := prompt_of(argument if isinstance(argument, Mapping) else {"prompt": argument}):
-                    return prompt
-        return ""
+        return prompt_of_call([*pending_request.args, *pending_request.kwargs.values()])
 
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
@@ -92,16 +105,16 @@ class RadixRequestRouter(RequestRouter):  # type: ignore[misc]
 
     def on_request_completed(self, replica_id: ReplicaID, internal_request_id: str) -> None:
         """Ends the route of a request that was sent, and ended or was cancelled before the replica had accepted it."""
-        for key, attempts in self._attempts.copy().items():  # the collector may drop one meanwhile
+        for attempts in list(self._routed.get((replica_id.unique_id, internal_request_id), ())):
             request, route = attempts.request(), attempts.route
-            if request is None or route is None or route.worker.url != replica_id.unique_id:
+            if request is None or route is None or not request.future.done():
                 continue
-            if request.metadata.internal_request_id == internal_request_id and request.future.done():
-                self._attempts.pop(key, None)
+            if self._attempts.get(id(request.metadata)) is attempts:  # or else it has been accepted
+                del self._attempts[id(request.metadata)]
                 route.release()
 
     def update_replicas(self, replicas: list[RunningReplica]) -> None:
-        """Replicas have come or gone."""
+        """Replicas have come or gone, or have loaded other adapters."""
         super().update_replicas(replicas)
         self._follow_replicas()
 
@@ -116,7 +129,21 @@ class RadixRequestRouter(RequestRouter):  # type: ignore[misc]
             self.router.remove_worker(name)
         for name in sorted(replicas.keys() - self._replica_of.keys()):
             self.router.add_worker(name, capacity=self._capacity)
-        self._replica_of = replicas
+        adapters = {name: frozenset(replica.multiplexed_model_ids) for name, replica in replicas.items()}
+        for name, loaded in adapters.items():
+            if loaded != self._adapters.get(name):  # an unchanged list says nothing of those that are still loading
+                self.router.set_adapters(name, loaded)
+        self._replica_of, self._adapters = replicas, adapters
+
+    def _start_sync(self, url: str) -> "RedisSync":
+        from radixlib.integrations.redis_sync import RedisSync
+
+        deployment = getattr(self, "_deployment_id", None)  # private, so an upgrade may take it away
+        key = "radixlib" if deployment is None else f"radixlib:{deployment.app_name}:{deployment.name}"
+        sync = RedisSync(self.router, url, key=key)
+        # Serve has no hook for a router's end. Closing waits for Redis, which the garbage collector must not.
+        weakref.finalize(self, threading.Thread(target=sync.close, daemon=True).start).atexit = False
+        return sync
 
     def _route(self, request: PendingRequest) -> Route:
         attempts = self._attempts_of(request)
@@ -127,13 +154,15 @@ class RadixRequestRouter(RequestRouter):  # type: ignore[misc]
         try:
             route = attempts.route = self.router.route(
                 attempts.prompt,
-                namespace=request.metadata.multiplexed_model_id or None,
+                adapter=request.metadata.multiplexed_model_id or None,
                 routing_key=request.metadata.session_id or None,
                 exclude=attempts.refused,
             )
         except NoWorkerError:
             attempts.refused.clear()
             raise
+        ids = route.worker.url, request.metadata.internal_request_id
+        attempts.join(self._routed.setdefault(ids, weakref.WeakSet()))
         return route
 
     def _attempts_of(self, request: PendingRequest) -> _Attempts:

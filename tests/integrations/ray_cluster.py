@@ -16,9 +16,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from radixlib.gateway import prompt_of
 from tests.integrations.manual import sample_that_needs
+from tests.integrations.redis_server import RedisServer
 
-PATIENCE = 60
+PATIENCE = 180
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
 
@@ -75,6 +77,14 @@ def handle(serve):
                 yield serve.get_replica_context().replica_id.unique_id
                 await asyncio.sleep(1)
 
+        @serve.multiplexed(max_num_models_per_replica=8)
+        async def load_adapter(self, name):
+            return name
+
+        async def with_adapter(self, body):
+            await self.load_adapter(serve.get_multiplexed_model_id())
+            return serve.get_replica_context().replica_id.unique_id
+
         def crash(self, body):
             os._exit(1)
 
@@ -125,14 +135,15 @@ def test_new_conversations_spread_and_later_turns_stay(handle):
             assert handle.remote(chat(topic, turns)).result() == homes[topic]
 
 
-def test_the_prompt_may_be_text_tokens_or_a_model(handle):
+def test_the_prompt_may_be_text_tokens_or_an_object(handle):
     import pydantic
 
     class Body(pydantic.BaseModel):
         messages: list[dict[str, str]]
         tools: None = None
 
-    for first, later in [("text " * 900,) * 2, (list(range(900)),) * 2, (chat("model", 1), Body(**chat("model", 2)))]:
+    bodies = [(chat(kind.__name__, 1), kind(**chat(kind.__name__, 2))) for kind in (Body, SimpleNamespace)]
+    for first, later in [("text " * 900,) * 2, (list(range(900)),) * 2, *bodies]:
         home = handle.remote(first).result()
         assert {handle.remote(body=later).result() for _ in range(6)} == {home}
 
@@ -166,6 +177,79 @@ def test_finished_requests_for_a_multiplexed_model_are_not_kept(handle, monkeypa
     gc.collect()
     assert len(requests) == 5
     assert not any(request() for request in requests[:-1])
+
+
+def test_a_request_goes_where_its_adapter_is_whoever_had_it_loaded(serve, handle):
+    @serve.deployment(ray_actor_options={"num_cpus": 0})
+    class Stranger:
+        async def __call__(self, adapter):
+            return await handle.options(multiplexed_model_id=adapter).with_adapter.remote("hi")
+
+    stranger = serve.run(Stranger.bind(), name="stranger", route_prefix=None)
+    homes = {adapter: stranger.remote(adapter).result(timeout_s=PATIENCE) for adapter in ("sql", "law", "med")}
+    until(lambda: all(adapter in router_of(handle).worker(home).adapters for adapter, home in homes.items()))
+    for topic in range(4):
+        for adapter, home in homes.items():
+            response = handle.options(multiplexed_model_id=adapter).with_adapter.remote(f"Question {topic}")
+            assert response.result(timeout_s=PATIENCE) == home
+    serve.delete("stranger")
+
+
+def test_the_end_of_a_request_looks_at_none_that_wait(handle):
+    request_router, looked_at = request_router_of(handle), []
+    responses = [handle.remote(chat(topic, 1), 600) for topic in range(16)]  # 12 run, and 4 wait
+    until(lambda: load(handle) >= 12 and len(request_router._attempts) == 4)
+
+    async def complete_another():
+        for attempts in request_router._attempts.values():
+            attempts.request = lambda request=attempts.request: looked_at.append(1) or request()
+        for replica_id in request_router.curr_replicas:
+            request_router.on_request_completed(replica_id, "another")
+        return len(looked_at)
+
+    looks = asyncio.run_coroutine_threadsafe(complete_another(), request_router._event_loop).result(PATIENCE)
+    for response in responses:
+        response.cancel()
+    assert looks == 0
+    until(lambda: gc.collect() >= 0 and not request_router._routed)
+
+
+def test_the_routers_of_two_processes_share_prompts_and_load(serve):
+    from ray.serve.config import RequestRouterConfig
+
+    with RedisServer() as redis:
+        config = RequestRouterConfig(
+            request_router_class="radixlib.integrations.ray_serve.RadixRequestRouter",
+            request_router_kwargs={"sync": redis.url},
+        )
+
+        @serve.deployment(num_replicas=3, request_router_config=config, ray_actor_options={"num_cpus": 0})
+        class Shared:
+            async def __call__(self, body, seconds=0):
+                await asyncio.sleep(seconds)
+                return serve.get_replica_context().replica_id.unique_id
+
+        @serve.deployment(ray_actor_options={"num_cpus": 0})
+        class Front:
+            def __init__(self, shared):
+                self.shared = shared
+
+            async def __call__(self, body, seconds=0):
+                return await self.shared.remote(body, seconds)
+
+        front = serve.run(Front.bind(Shared.bind()), name="synced", route_prefix=None)
+        homes = together(front, [chat(topic, 1) for topic in range(6)], 1)
+        direct = serve.get_deployment_handle("Shared", "synced")  # its router starts late, and warms up from Redis
+        direct.remote("").result(timeout_s=PATIENCE)
+        until(lambda: router_of(direct).explain(prompt_of(chat(5, 1)))[0].matched > 1000 and load(direct) == 0)
+        assert [direct.remote(chat(topic, 2)).result(timeout_s=PATIENCE) for topic in range(6)] == homes
+        until(lambda: load(direct) == 0)
+        response = front.remote(chat("slow", 1), 600)
+        until(lambda: load(direct) == 1)
+        response.cancel()
+        until(lambda: load(direct) == 0)
+        assert redis.client.exists("{radixlib:synced:Shared}:updates")
+        serve.delete("synced")
 
 
 def test_an_error_in_routing_reaches_the_caller(handle, monkeypatch):
