@@ -57,6 +57,7 @@ cdef int join(Fleet fleet, Worker worker, Worker replaced) except -1:
         pool = Pool()
         pool.guard, pool.settings, pool.role, pool.model = fleet, fleet.settings, worker.kind, worker.model
         pool.index = PoolIndex(fleet.settings.chars_per_token, fleet.settings.event_copies)
+        pool.index.seals_openings = fleet.recorder is not None
         pool.bind(fleet.policies._binding(worker.model, role_name(worker.kind), None))
     if replaced is None:
         pool.add(worker)

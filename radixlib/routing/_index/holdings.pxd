@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memset
 
 from radixlib._core.kernels cimport mix
@@ -53,10 +53,6 @@ cdef struct HeldNode:
     HoldingId first
     int32_t holder_count
     HoldingId resume      # where a reader that samples the holders left off; 0 for the first
-    float forks           # how many recent prompts branched off at this node's end
-    int64_t forked_at     # the stamp at which `forks` was last brought up to date
-    int32_t tail_length   # of the part of a block by which the latest prompt to stop here went further
-    uint16_t tail_digest
     uint8_t is_text
 
 

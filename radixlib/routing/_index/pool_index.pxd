@@ -22,8 +22,11 @@ cdef class PoolIndex:
     cdef Py_ssize_t without_capacity  # how many workers
     cdef int64_t last_stamp
     cdef bint follows_releases     # whether `release` counts as a use; it costs each route a walk
+    cdef bint seals_openings       # it is shared with replicas; see `openings`
+    cdef bint has_short_openings   # a replica has told it of a prompt of less than a block
 
     # For the prompt last located.
+    cdef bint matched_elsewhere    # than where it is to be inserted
     cdef bint has_announced
     cdef Matches matches
 

@@ -6,6 +6,8 @@ from libc.stdint cimport INT64_MAX, uint64_t
 
 from radixlib._core.event_types cimport AllBlocksCleared, BlockRemoved
 from radixlib._core.kernels cimport mix
+from radixlib._core.tree cimport ROOT
+from radixlib.routing._index.openings cimport locate_sealed
 from radixlib.routing._index.prompts cimport digest_namespace
 from radixlib.routing._index.sent cimport overhead_for
 from radixlib.routing._index.sent_check cimport check_sent
@@ -15,8 +17,6 @@ from radixlib.routing._index.sent_check cimport check_sent
 cdef int64_t DEFAULT_MAX_SIZE = 1 << 26
 # However large the capacities, nodes take no more bytes than this unless the policy sets a size.
 cdef int64_t MOST_OVERHEAD = 512 << 20
-# A fork in the index fades over this many routes for each worker.
-cdef double FORK_MEMORY = 64
 
 
 @cython.final
@@ -94,6 +94,9 @@ cdef class PoolIndex:
             return 0
         self.sent.symbols.encode(prompt)
         self.sent.locate(space_of(prompt.text is not None, model, namespace))
+        self.matched_elsewhere = (
+            self.seals_openings and self.sent.symbols.width > 1 and locate_sealed(self.sent, self.has_short_openings)
+        )
         if namespace is not None and self.announced is not None and not self.announced.has_namespaces:
             self.sent.trusts_all = True  # the engines are not told of namespaces, or are too old to announce them
         self.has_announced = (
@@ -122,7 +125,12 @@ cdef class PoolIndex:
 
     cdef int insert(self, int32_t slot, int64_t stamp, double now, Placement* placement) except -1:
         placement.tip, self.last_stamp = 0, stamp
-        return 0 if self.sent is None else self.sent.insert(slot, stamp, now, placement)
+        cdef SentIndex sent = self.sent
+        if sent is None:
+            return 0
+        if self.matched_elsewhere:
+            sent.reached = sent.tree.descend(ROOT, sent.space, sent.symbols.data, sent.symbols.count)
+        return sent.insert(slot, stamp, now, placement)
 
     cdef void trim(self) noexcept:
         if self.sent is not None:
@@ -183,5 +191,4 @@ cdef void fit(PoolIndex index) noexcept:
         index.sent.max_size = <int64_t>min(known + DEFAULT_MAX_SIZE, INT64_MAX // 2)
         known += DEFAULT_MAX_SIZE if index.without_capacity else 0
         index.sent.max_overhead = min(overhead_for(known), MOST_OVERHEAD)
-    index.sent.fork_memory = FORK_MEMORY * max(1, len(index.capacities))
     index.sent.trim_all()

@@ -16,8 +16,6 @@ cdef class Prompt:
     cdef void release(self) noexcept
     # Of at most `length` leading characters or tokens. The same in every process.
     cdef uint64_t digest_head(self, Py_ssize_t length) except? 0
-    # Of `length` characters or tokens from `start`, or 0 for none. Equal text of another width may differ.
-    cdef uint64_t digest_part(self, Py_ssize_t start, Py_ssize_t length) noexcept
 
 
 # A prompt as a tree's key. The first block is a symbol for each token or character, and each later whole block is one

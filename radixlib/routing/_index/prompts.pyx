@@ -42,15 +42,6 @@ cdef class Prompt:
         digest_blocks(self.ids.data, 4 * min(length, self.length), 1, &digest)
         return mix(digest)
 
-    cdef uint64_t digest_part(self, Py_ssize_t start, Py_ssize_t length) noexcept:
-        cdef const void* data = <const void*>self.ids.data if self.text is None else PyUnicode_DATA(self.text)
-        cdef size_t width = 4 if self.text is None else PyUnicode_KIND(self.text)
-        cdef uint64_t digest
-        if not length:
-            return 0
-        digest_blocks(<const char*>data + start * width, length * width, 1, &digest)
-        return mix(digest)
-
 
 @cython.final
 cdef class Symbols:

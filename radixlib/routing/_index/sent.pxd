@@ -21,11 +21,9 @@ cdef class SentIndex:
     cdef int64_t head_symbols  # those in first blocks, where the later blocks are digests
     cdef int64_t last_stamp
     cdef int64_t weights[2]   # of a token and of a character, against a holder's capacity
-    cdef double fork_memory   # in stamps: how long until a fork counts for 1/e
     cdef object space         # of the prompt last located
     cdef Position reached     # by that prompt
     cdef bint trusts_all      # for that prompt: no KV event speaks of such prompts, so none overrules a holding
-    cdef NodeId stopped_at    # the node at whose end the last insert stopped with no symbol to add, or else ROOT
 
     # `capacity` is in tokens, and 0 for none.
     cdef int add_holder(self, int32_t holder, int64_t capacity) except -1
@@ -61,8 +59,6 @@ cdef class SentIndex:
     cdef bint trim_all(self) noexcept
     # The bytes that it takes besides the symbols that `size` pays for.
     cdef int64_t overhead(self) noexcept
-    cdef double recent_forks(self, NodeId node, int64_t stamp) noexcept
-    cdef void add_forks(self, NodeId node, double forks, int64_t stamp) noexcept
 
     cdef inline int64_t length_at(self, int32_t depth) noexcept:
         """How much of the located prompt a holding that ends at `depth` on its path covers."""

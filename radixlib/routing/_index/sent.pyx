@@ -1,7 +1,7 @@
 """The approximate index: the prompts that each worker was sent, trimmed as its cache would trim them."""
 
 cimport cython
-from libc.math cimport exp, llround
+from libc.math cimport llround
 from libc.stdint cimport INT64_MAX
 
 from radixlib._core.heap cimport HeapEntry
@@ -34,7 +34,6 @@ cdef class SentIndex:
         self.by_age = Heap()
         self.max_size = self.max_overhead = INT64_MAX
         self.weights[0], self.weights[1] = max(1, llround(CHARACTER_WEIGHT * chars_per_token)), CHARACTER_WEIGHT
-        self.fork_memory = 1
 
     cdef int add_holder(self, int32_t holder, int64_t capacity) except -1:
         self.holdings.reserve_holders(holder + 1)
@@ -87,7 +86,7 @@ cdef class SentIndex:
             node = self.tree.at(node).parent
 
     cdef int insert(self, int32_t holder, int64_t stamp, double now, Placement* placement) except -1:
-        cdef HoldingId holding = hold_path(self, make_path(self, holder, stamp), holder, stamp, now)
+        cdef HoldingId holding = hold_path(self, make_path(self, holder), holder, stamp, now)
         placement[0] = Placement(stamp, holding, self.holdings.records[holding].lifetimes if holding else 0, True)
         self.last_stamp = stamp
         if not self.by_age.holds(holder):
@@ -97,7 +96,7 @@ cdef class SentIndex:
     cdef int restore(self, int32_t holder, double used_at) except -1:
         cdef Holdings holdings = self.holdings
         cdef int64_t stamp = holdings.holders[holder].live_from
-        cdef NodeId node = make_path(self, holder, self.last_stamp)
+        cdef NodeId node = make_path(self, holder)
         cdef HoldingId oldest = holdings.holders[holder].oldest, holding = 0, tip = 0
         if oldest:
             used_at = min(used_at, holdings.records[oldest].used_at)
@@ -207,14 +206,6 @@ cdef class SentIndex:
             + len(self.tree.spaces) * SPACE_BYTES
         )
 
-    cdef double recent_forks(self, NodeId node, int64_t stamp) noexcept:
-        cdef HeldNode* held = self.holdings.at(node)
-        return held.forks * exp((held.forked_at - stamp) / self.fork_memory) if held.forks else 0
-
-    cdef void add_forks(self, NodeId node, double forks, int64_t stamp) noexcept:
-        self.holdings.at(node).forks = self.recent_forks(node, stamp) + forks
-        self.holdings.at(node).forked_at = stamp
-
 
 cdef int64_t overhead_for(double size) noexcept:
     return <int64_t>min(max(OVERHEAD_PER_UNIT * size, LEAST_OVERHEAD), INT64_MAX // 2)
@@ -256,7 +247,7 @@ cdef NodeId split(SentIndex index, NodeId node, int32_t depth) except -1:
     cdef HoldingId holding, following = holdings.at(node).first
     cdef Holding* lower
     cdef Holding* upper
-    holdings.at(parent)[0] = HeldNode(0, 0, 0, 0, 0, 0, 0, holdings.at(node).is_text)
+    holdings.at(parent)[0] = HeldNode(0, 0, 0, holdings.at(node).is_text)
     while following:
         holding, following = following, holdings.records[following].next
         if holdings.records[holding].depth <= depth:
@@ -268,7 +259,7 @@ cdef NodeId split(SentIndex index, NodeId node, int32_t depth) except -1:
     return parent
 
 
-cdef NodeId add_leaf(SentIndex index, NodeId parent, int64_t stamp) except -1:
+cdef NodeId add_leaf(SentIndex index, NodeId parent) except -1:
     cdef Symbols symbols = index.symbols
     cdef int32_t start = index.reached.depth
     cdef NodeId leaf = index.tree.add_leaf(
@@ -276,12 +267,10 @@ cdef NodeId add_leaf(SentIndex index, NodeId parent, int64_t stamp) except -1:
     )
     index.holdings.at(leaf).is_text = symbols.is_text
     count_growth(index, leaf, start, symbols.count)
-    if parent != ROOT and not index.tree.is_only_child(leaf):
-        index.add_forks(parent, 1, stamp)
     return leaf
 
 
-cdef NodeId make_path(SentIndex index, int32_t holder, int64_t stamp) except -1:
+cdef NodeId make_path(SentIndex index, int32_t holder) except -1:
     """The node in which the located prompt now ends, with room for a holding on each node that the holder lacks."""
     cdef NodeId node = index.reached.node, tip = node
     cdef HoldingId holding = 0
@@ -298,9 +287,8 @@ cdef NodeId make_path(SentIndex index, int32_t holder, int64_t stamp) except -1:
     if index.reached.depth < index.tree.at(tip).depth:
         tip = split(index, tip, index.reached.depth)
     index.holdings.reserve(missing + 2)
-    index.stopped_at = ROOT if index.reached.depth < index.symbols.count else tip
     if index.reached.depth < index.symbols.count:
-        tip = add_leaf(index, tip, stamp)
+        tip = add_leaf(index, tip)
     return tip
 
 

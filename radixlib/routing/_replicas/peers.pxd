@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t, uint64_t
 from radixlib.routing._fleet.fleet cimport Fleet
 from radixlib.routing._fleet.guard cimport Deferred
 from radixlib.routing._fleet.worker cimport Charge, Worker
-from radixlib.routing._index.sent cimport SentIndex
+from radixlib.routing._index.pool_index cimport PoolIndex
 from radixlib.routing._replicas.wire cimport BatchHead, RecordHead
 
 
@@ -40,4 +40,4 @@ cdef class Peers(Deferred):
     # A record of that batch about a route.
     cdef int apply(self, Peer peer, const BatchHead* batch, const RecordHead* record) except -1
     # Locates the prompt that follows a record's first `offset` bytes, if it has one and the index can take it.
-    cdef bint locate(self, SentIndex sent, const RecordHead* record, size_t offset) except -1
+    cdef bint locate(self, PoolIndex index, const RecordHead* record, size_t offset) except -1

@@ -11,6 +11,7 @@ from radixlib.routing._fleet.circuit cimport UNKNOWN
 from radixlib.routing._fleet.pool cimport Pool
 from radixlib.routing._fleet.worker cimport PREFILL
 from radixlib.routing._index.holdings cimport Placement
+from radixlib.routing._index.sent cimport SentIndex
 from radixlib.routing._replicas.wire cimport (
     ANSWERED,
     DROPPED,
@@ -109,8 +110,9 @@ cdef class Peers(Deferred):
             hear_list(self, peer, <const Listed*>(record + 1), (record.size - sizeof(RecordHead)) // sizeof(Listed))
         return 0
 
-    cdef bint locate(self, SentIndex sent, const RecordHead* record, size_t offset) except -1:
+    cdef bint locate(self, PoolIndex index, const RecordHead* record, size_t offset) except -1:
         cdef const PromptHead* prompt = <const PromptHead*>(<const char*>record + offset)
+        cdef SentIndex sent = index.sent
         if sent is None or not record.detail:
             return False
         if not read_prompt(prompt, record.detail, sent.symbols):
@@ -119,6 +121,8 @@ cdef class Peers(Deferred):
                 logger.warning("another replica's prompts are ignored, since its block_size or chars_per_token differs")
             return False
         sent.locate(prompt.space if prompt.space else None)
+        index.seals_openings, index.matched_elsewhere = True, False
+        index.has_short_openings |= prompt.count < prompt.block
         return True
 
 
@@ -152,7 +156,7 @@ cdef int hear_start(Peers peers, Peer peer, const Start* record, bint was_listed
     cdef Pool pool = <Pool>worker.pool
     cdef Placement placement = Placement(0, 0, 0, False)
     cdef PeerRoute route = peer.routes.get(record.route.number)
-    if peers.locate(pool.index.sent, &record.head, sizeof(Start)):
+    if peers.locate(pool.index, &record.head, sizeof(Start)):
         pool.index.insert(worker.slot, pool.stamp + 1, peers.fleet.now, &placement)
     pool.stamp += 1
     pool.share.routed_by_peer(record.route.uncached, peers.fleet.now)

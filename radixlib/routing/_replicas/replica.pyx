@@ -162,14 +162,15 @@ cdef int apply_batch(Replica replica, const BatchHead* batch) except -1:
 
 cdef int restore_prompt(Replica replica, const Held* record) except -1:
     cdef Worker worker = replica.fleet.by_digest.get(record.worker)
-    cdef SentIndex sent = (<Pool>worker.pool).index.sent if worker is not None else None
-    if sent is None:
+    if worker is None or (<Pool>worker.pool).index.sent is None:
         return 0
+    cdef Pool pool = <Pool>worker.pool
+    cdef SentIndex sent = pool.index.sent
     while sent.trim_all():
         pass
-    if sent.has_room(worker.slot) and replica.peers.locate(sent, &record.head, sizeof(Held)):
+    if sent.has_room(worker.slot) and replica.peers.locate(pool.index, &record.head, sizeof(Held)):
         sent.restore(worker.slot, replica.fleet.now - record.age)
-        (<Pool>worker.pool).stamp = max((<Pool>worker.pool).stamp, sent.last_stamp)
+        pool.stamp = max(pool.stamp, sent.last_stamp)
     return 0
 
 

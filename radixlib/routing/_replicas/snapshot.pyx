@@ -6,7 +6,7 @@ from libc.stdint cimport int32_t, uint32_t
 from libc.string cimport memcpy
 
 from radixlib._core.heap cimport Heap
-from radixlib._core.tree cimport ROOT, NodeId, TreeNode
+from radixlib._core.tree cimport NO_NODE, ROOT, NodeId, TreeNode
 from radixlib.routing._fleet.pool cimport Pool
 from radixlib.routing._fleet.sticky_keys cimport Assignment
 from radixlib.routing._fleet.worker cimport Worker
@@ -49,7 +49,7 @@ cdef int write_prompts(Writer writer, Pool pool, size_t end) except -1:
     cdef Heap heap = Heap()
     cdef int32_t holder, holders = min(len(pool.slots), sent.holdings.holder_capacity)
     cdef list reached = [sent.holdings.holders[holder].newest for holder in range(holders)]
-    cdef HoldingId holding, older
+    cdef HoldingId holding
     cdef size_t start
     cdef Held* held
     heap.reserve(holders)
@@ -58,9 +58,9 @@ cdef int write_prompts(Writer writer, Pool pool, size_t end) except -1:
     while heap.size:
         holder = heap.first()
         holding = reached[holder]
-        older = reached[holder] = records[holding].older
-        line_up(heap, sent, holder, older)
-        if is_live(sent, holding) and not (older and is_live(sent, older) and sent.holdings.above(older) == holding):
+        reached[holder] = records[holding].older
+        line_up(heap, sent, holder, records[holding].older)
+        if is_live(sent, holding) and ends_a_prompt(sent, holding):
             spell(sent, &records[holding])
             start, space = writer.size, sent.tree.namespace_of(records[holding].node)
             held = <Held*>writer.add_with_prompt(HELD, sizeof(Held), sent.symbols, space)
@@ -77,6 +77,15 @@ cdef inline void line_up(Heap heap, SentIndex sent, int32_t holder, HoldingId ho
         heap.put(holder, -microseconds(record.used_at), -record.stamp)
     else:
         heap.discard(holder)
+
+
+cdef inline bint ends_a_prompt(SentIndex sent, HoldingId holding) noexcept:
+    cdef Holding* record = &sent.holdings.records[holding]
+    if record.older and is_live(sent, record.older) and sent.holdings.above(record.older) == holding:
+        return False
+    # Where prompts part within their first block, digests of ever longer prefixes would spell them out.
+    cdef bint is_opening = record.depth < sent.symbols.blocks[sent.holdings.at(record.node).is_text]
+    return not is_opening or sent.tree.at(record.node).first_child == NO_NODE
 
 
 cdef inline bint is_live(SentIndex sent, HoldingId holding) noexcept:

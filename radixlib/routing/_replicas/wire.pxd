@@ -42,7 +42,7 @@ cdef enum Fate:
 cdef struct RecordHead:
     uint32_t size   # this head included
     uint8_t kind
-    uint8_t detail  # a `Fate` in END; where a prompt follows, the bytes in each of its exact symbols, and else 0
+    uint8_t detail  # a `Fate` in END; where a prompt follows, the bytes in each of its symbols, and else 0
     uint16_t unused
 
 
@@ -100,11 +100,11 @@ cdef struct Name:
     uint64_t worker
 
 
-# The exact symbols follow, padded, and then 8 bytes for each digest.
+# Without blocks, the tokens or characters follow, padded. With them, the opening's digest does, and each later block's.
 cdef struct PromptHead:
     uint64_t space  # a digest of the model and the namespace, whose lowest bit is set for text
-    uint32_t block  # in tokens or characters; 0 if every symbol is exact
-    uint32_t count  # of symbols
+    uint32_t block  # in tokens or characters; 0 for no blocks
+    uint32_t count  # of symbols in the index, where the opening has one for each token or character
 
 
 # One batch, as it is written.
@@ -127,7 +127,7 @@ cdef class Writer:
 # Raises `UpdateError` unless `updates` is a row of whole batches, which can then be read without further checks.
 cdef int check_updates(bytes updates) except -1
 # Puts the prompt of a checked record into `symbols`, unless it was cut into blocks of another size.
-cdef bint read_prompt(const PromptHead* prompt, int exact_bytes, Symbols symbols) except -1
+cdef bint read_prompt(const PromptHead* prompt, int symbol_bytes, Symbols symbols) except -1
 
 
 cdef inline float as_seconds(double value) noexcept:

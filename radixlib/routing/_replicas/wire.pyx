@@ -8,6 +8,7 @@ from libc.string cimport memcmp, memcpy, memmove, memset
 from radixlib._core.ids cimport MAX_LENGTH
 from radixlib._core.kernels cimport digest_blocks, narrow_text, widen_words
 from radixlib._core.memory cimport deallocate, reallocate
+from radixlib.routing._index.openings cimport opening_digest, seal
 
 from radixlib.errors import UpdateError
 
@@ -35,16 +36,12 @@ cdef class Writer:
     cdef void* add_with_prompt(self, Kind kind, size_t size, Symbols symbols, object space) except NULL:
         cdef uint32_t count = min(symbols.count, <Py_ssize_t>MAX_SYMBOLS)
         cdef PromptHead prompt = PromptHead(space or 0, block_of(symbols, symbols.is_text), count)
-        cdef size_t exact = exact_count(&prompt), start = size + sizeof(PromptHead)
+        cdef size_t start = size + sizeof(PromptHead)
         cdef char* record = make_room(self, start + 8 * count)
-        cdef int exact_bytes = write_exact(symbols, exact, record + start)
-        cdef size_t end = start + exact * exact_bytes
-        memset(record + end, 0, padded(end) - end)
-        if count > exact:
-            memcpy(record + padded(end), <const uint64_t*>symbols.data + exact, 8 * (count - exact))
+        cdef int symbol_bytes = write_symbols(&prompt, symbols, record + start)
         memset(record, 0, size)
         (<PromptHead*>(record + size))[0] = prompt
-        (<RecordHead*>record)[0] = RecordHead(size + prompt_size(&prompt, exact_bytes), kind, exact_bytes, 0)
+        (<RecordHead*>record)[0] = RecordHead(size + prompt_size(&prompt, symbol_bytes), kind, symbol_bytes, 0)
         self.size += (<RecordHead*>record).size
         return record
 
@@ -117,40 +114,39 @@ cdef inline uint32_t block_of(Symbols symbols, bint is_text) noexcept:
     return symbols.blocks[is_text] if symbols.width > 1 else 0
 
 
-cdef inline size_t exact_count(const PromptHead* prompt) noexcept:
-    return min(prompt.count, prompt.block) if prompt.block else prompt.count
+cdef inline size_t later_blocks(const PromptHead* prompt) noexcept:
+    return prompt.count - min(prompt.count, prompt.block)
 
 
-cdef inline size_t prompt_size(const PromptHead* prompt, int exact_bytes) noexcept:
-    return sizeof(PromptHead) + padded(exact_count(prompt) * exact_bytes) + 8 * (prompt.count - exact_count(prompt))
+cdef inline size_t prompt_size(const PromptHead* prompt, int symbol_bytes) noexcept:
+    return sizeof(PromptHead) + (8 + 8 * later_blocks(prompt) if prompt.block else padded(prompt.count * symbol_bytes))
 
 
-cdef int write_exact(Symbols symbols, size_t count, char* target) noexcept:
-    """In 1, 2 or 4 bytes each, which is returned. `target` has room for 8 each."""
-    cdef const uint32_t* words = symbols.data
-    cdef uint32_t* spare = <uint32_t*>target + count
-    cdef size_t i
-    if symbols.width > 1:
-        for i in range(count):
-            spare[i] = symbols.data[2 * i]
-        words = spare
-    cdef int exact_bytes = narrow_text(words, 4, target, count)
-    if exact_bytes == 4:
-        memcpy(target, words, 4 * count)
-    return exact_bytes
+cdef int write_symbols(const PromptHead* prompt, Symbols symbols, char* target) noexcept:
+    """Returns the bytes in each. `target` has room for 8 each."""
+    if prompt.block:
+        (<uint64_t*>target)[0] = opening_digest(symbols)
+        memcpy(target + 8, <const uint64_t*>symbols.data + prompt.count - later_blocks(prompt), 8 * later_blocks(prompt))
+        return 8
+    cdef int symbol_bytes = narrow_text(symbols.data, 4, target, prompt.count)
+    cdef size_t size = prompt.count * symbol_bytes
+    if symbol_bytes == 4:
+        memcpy(target, symbols.data, size)
+    memset(target + size, 0, padded(size) - size)
+    return symbol_bytes
 
 
-cdef bint read_prompt(const PromptHead* prompt, int exact_bytes, Symbols symbols) except -1:
+cdef bint read_prompt(const PromptHead* prompt, int symbol_bytes, Symbols symbols) except -1:
     cdef bint is_text = prompt.space & 1
     if prompt.block != block_of(symbols, is_text):
         return False
-    cdef size_t exact = exact_count(prompt), i
     cdef uint32_t* words = symbols.blank(prompt.count, is_text)
-    widen_words(prompt + 1, exact_bytes, words, exact)
-    if symbols.width > 1:
-        for i in reversed(range(exact)):
-            words[2 * i], words[2 * i + 1] = words[i], 0
-        memcpy(words + 2 * exact, <const char*>(prompt + 1) + padded(exact * exact_bytes), 8 * (prompt.count - exact))
+    cdef const uint64_t* digests = <const uint64_t*>(prompt + 1)
+    if prompt.block:
+        seal(symbols, digests[0])
+        memcpy(<uint64_t*>words + prompt.count - later_blocks(prompt), digests + 1, 8 * later_blocks(prompt))
+    else:
+        widen_words(prompt + 1, symbol_bytes, words, prompt.count)
     return True
 
 
@@ -213,9 +209,11 @@ cdef inline bint is_seconds(float value) noexcept:
 
 
 cdef bint has_prompt(const RecordHead* record, size_t offset) noexcept:
-    if record.size < offset + sizeof(PromptHead) or record.detail not in (1, 2, 4):
+    if record.size < offset + sizeof(PromptHead):
         return False
     cdef const PromptHead* prompt = <const PromptHead*>(<const char*>record + offset)
-    if prompt.count > MAX_SYMBOLS or record.size != offset + prompt_size(prompt, record.detail):
+    if not 0 < prompt.count <= MAX_SYMBOLS or (record.detail != 8 if prompt.block else record.detail not in (1, 2, 4)):
         return False
-    return exact_count(prompt) + (prompt.count - exact_count(prompt)) * <uint64_t>prompt.block <= MAX_LENGTH
+    if (1 + later_blocks(prompt)) * <uint64_t>prompt.block > MAX_LENGTH and later_blocks(prompt):
+        return False
+    return record.size == offset + prompt_size(prompt, record.detail)

@@ -1,5 +1,7 @@
 """The stored format: as the manual gives it, as the first release wrote it, and damaged."""
 
+import itertools
+import random
 import struct
 from pathlib import Path
 
@@ -17,10 +19,11 @@ PROMPTS = [
     ("a", tokens(1, 256), {}),
     ("b", list(range(128)), {"model": "m", "namespace": ("tenant", 7, b"salt", None)}),
     ("b", "Plain text. " * 64, {"namespace": "tenant"}),
+    ("a", "A short one!", {}),
     ("c", "語" * 256 + "a" * 256 + "🙂" * 256, {}),
 ]
 MANUAL = {}  # the digests, as its code defines them
-exec(samples_of(ROOT / "docs" / "replicas.md")[-1], MANUAL)
+exec(samples_of(ROOT / "docs" / "replica-format.md")[-1], MANUAL)
 digest, WORKER_A = MANUAL["digest"], MANUAL["text_digest"]("a")
 
 
@@ -72,9 +75,10 @@ def test_the_first_release_could_read_what_is_written_now(kind):
 
 def test_a_batch_made_from_the_manual_is_read_and_an_unknown_kind_is_skipped():
     prompt = tokens(1, 128)
-    symbols = struct.pack("<QII64IQ", 0, 64, 65, *prompt[:64], digest(struct.pack("<64I", *prompt[64:])))
+    digests = MANUAL["opening_digest"](prompt[:64]), digest(struct.pack("<64I", *prompt[64:]))
+    symbols = struct.pack("<QIIQQ", 0, 64, 65, *digests)
     router = fleet()
-    router.apply_updates(batch(record(99, bytes(4000)), start(prompt=symbols, detail=4)))
+    router.apply_updates(batch(record(99, bytes(4000)), start(prompt=symbols, detail=8)))
     assert (loads(router)["a"], matches(router, prompt)) == (1, {"a": 128})
     router.apply_updates(bytearray(batch(record(3, struct.pack("<Q", 1), detail=0))))
     assert (loads(router)["a"], matches(router, prompt)) == (0, {})
@@ -90,14 +94,21 @@ def test_the_manual_gives_the_space_of_a_prompt(url, prompt, request_):
     assert struct.unpack_from("<Q", updates, 48 + 32) == (space,)
 
 
-def test_only_the_first_block_is_in_the_clear():
-    router = fleet({"name": "manual", "fallback": "least_delay"}, ["http://secret"], replica="secret")
-    prompt = "An opening. ".ljust(256) + "secret " * 200
+@pytest.mark.parametrize("length", [8, 100, 256, 1000])
+@pytest.mark.parametrize("is_text", [True, False])
+@pytest.mark.parametrize("name", ["secret", None])
+def test_no_part_of_a_prompt_is_in_the_clear(length, is_text, name):
+    router = fleet({"name": "manual", "fallback": "least_delay"}, ["http://secret"], replica=name)
+    symbols = random.Random(0).choices(range(97, 123), k=length)
+    prompt = bytes(symbols).decode() if is_text else symbols
     warm(router, "http://secret", prompt, model="secret", namespace="secret", routing_key="secret", adapter="secret")
     router.remember("secret", "http://secret")
-    for data in router.take_updates(), router.snapshot():
-        assert b"An opening." in data
-        assert b"secret" not in data
+    data = router.take_updates() + router.snapshot()
+    assert b"secret" not in data
+    for width, start in itertools.product("BHIQ", range(length - 3)):
+        assert struct.pack(f"<4{width}", *symbols[start : start + 4]) not in data
+    (peer := fleet(urls=["http://secret"])).apply_updates(data)
+    assert matches(peer, prompt, model="secret", namespace="secret")
 
 
 def test_a_policy_without_an_index_tells_nothing_of_the_prompt():
@@ -126,7 +137,7 @@ def test_every_flipped_byte_and_every_cut_is_refused_and_changes_nothing():
         (batch(start())[:-8], "cut short"),
         (with_checksum(batch(start())[:-8]), "has a size of 32"),
         (batch(start(uncached=129)), "not one of its kind"),
-        (batch(start(prompt=struct.pack("<QII", 0, 64, 2**20 + 1), detail=1)), "not one of its kind"),
+        (batch(start(prompt=struct.pack("<QII", 0, 64, 2**20 + 1), detail=8)), "not one of its kind"),
         (batch(start(prompt=struct.pack("<QIIQ", 0, 0, 2, 0), detail=3)), "not one of its kind"),
         (batch(record(2, struct.pack("<QIf", 1, 0, float("nan")))), "not one of its kind"),
         (batch(record(3, bytes(8), detail=3)), "not one of its kind"),

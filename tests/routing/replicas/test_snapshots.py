@@ -38,10 +38,10 @@ def test_sticky_keys_are_restored_with_the_time_that_they_have_left():
 @pytest.mark.parametrize("seed", range(3))
 def test_a_restored_router_matches_as_the_old_one_did(policy, seed):
     rng, clock = random.Random(seed), Clock()
-    old, new, newer = (fleet(policy, capacity=3000, clock=clock) for _ in range(3))
+    old, new, newer = (fleet(policy, capacity=3000, clock=clock, replica=name) for name in "123")
     prompts = [[]]
     for clock.now in range(100):
-        prompts.append(rng.choice(prompts)[: rng.randrange(900)] + tokens(clock.now, rng.randrange(1, 400)))
+        prompts.append(rng.choice(prompts)[: rng.randrange(900)] + tokens(clock.now, rng.randrange(64, 400)))
         warm(old, rng.choice("abc"), prompts[-1], namespace=rng.choice([None, "tenant"]))
     for source, target in (old, new), (old, new), (new, newer):
         target.apply_updates(source.snapshot())
@@ -62,7 +62,7 @@ def test_what_was_oldest_is_trimmed_first(bound):
 
 
 def test_a_stale_one_pushes_nothing_out():
-    router = fleet(capacity=1920)
+    router = fleet(capacity=1920, replica="one")
     for name in range(5):
         warm(router, "a", tokens(name, 640))
         if name == 2:
@@ -76,13 +76,13 @@ def test_the_newest_are_kept_where_the_snapshot_or_the_worker_has_less_room():
     for name in range(20):
         warm(old, "a", tokens(name, 640))
     small.apply_updates(old.snapshot())
-    roomy.apply_updates(short := old.snapshot(1200))
-    assert len(short) <= 1200
-    assert (held(small, range(20)), held(roomy, range(20))) == ([18, 19], [17, 18, 19])
+    roomy.apply_updates(short := old.snapshot(1100))
+    assert len(short) <= 1100
+    assert (held(small, range(20)), held(roomy, range(20))) == ([18, 19], list(range(12, 20)))
 
 
 def test_cancelling_an_open_route_leaves_what_was_restored_below_it():
-    old, new = fleet(), fleet()
+    old, new = fleet(), fleet(replica="new")
     warm(old, "a", tokens(1, 640))
     route = send(new, "a", tokens(1, 320))
     new.apply_updates(old.snapshot())
@@ -118,8 +118,10 @@ def test_what_was_restored_is_forgotten_with_its_worker(forget):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_the_index_stays_sound_whenever_a_snapshot_comes(seed):
-    rng, clock = random.Random(seed), Clock()
-    router = fleet({"name": "least_delay", "block_size": 2, "max_tree_size": 60}, capacity=30, clock=clock)
+    rng, clock, name = random.Random(seed), Clock(), "one" if seed % 2 else None
+    router = fleet(
+        {"name": "least_delay", "block_size": 2, "max_tree_size": 60}, capacity=30, clock=clock, replica=name
+    )
     routes, snapshots = [router.route([])], [b""]
     steps = [
         *[lambda: routes.append(send(router, rng.choice("abc"), rng.choices([1, 2], k=rng.randrange(16))))] * 4,

@@ -54,10 +54,34 @@ def test_a_peers_prompt_matches_as_at_home(policy, prompt, request_):
     one, two = pair(policy)
     warm(one, "b", prompt, **request_)
     tell(one, two)
-    for length in (5, 700, len(prompt)):
+    for length in (256, 700, len(prompt)):
         assert matches(two, prompt[:length], **request_) == matches(one, prompt[:length], **request_) != {}
     assert matches(two, prompt, namespace="another") == {}
     assert pick(two, prompt, **request_) == "b"
+
+
+@pytest.mark.parametrize("conversation", ["Hello, who are you? " * 50, tokens(1, 250)], ids=["text", "tokens"])
+@pytest.mark.parametrize("order", ["0101", "0011", "0110", "0001"])
+def test_a_conversation_that_starts_with_less_than_a_block_stays_on_its_worker(conversation, order):
+    routers, step = pair(), len(conversation) // 50
+    warm(routers[0], "c", conversation[: 2 * step])
+    for who, length in zip(order, (2, 5, 20, 50), strict=True):
+        tell(routers[0], routers[1])
+        tell(routers[1], routers[0])
+        assert pick(routers[int(who)], conversation[: length * step]) == "c"
+    assert matches(routers[int(order[-1])], conversation)["c"] == 192
+
+
+def test_a_router_without_a_name_keeps_what_it_knew_when_it_first_hears_from_a_replica():
+    listener, replica = fleet(), fleet(replica="one")
+    warm(listener, "a", tokens(1, 640))
+    warm(replica, "b", tokens(1, 64) + tokens(2, 576))
+    tell(replica, listener)
+    assert matches(listener, tokens(1, 640)) == {"a": 640}
+    assert matches(listener, tokens(1, 64) + tokens(2, 576)) == {"b": 640}
+    assert pick(listener, tokens(1, 704)) == "a"
+    assert matches(listener, tokens(1, 704)) == {"a": 704, "b": 64}
+    listener.check()
 
 
 def test_a_peers_routes_reach_neither_the_breaker_nor_the_traffic_counts():
