@@ -391,13 +391,16 @@ cdef inline void add_credit(LeastDelay selector, Pool pool, int32_t slot, double
 
 
 cdef void apply_credit(LeastDelay selector, Pool pool, int64_t held) noexcept:
-    """The idlest worker spends its credit on the prefix that it lacks or, if that is too little, earns more."""
-    cdef double delay = delay_of(selector, pool, selector.idlest, held)
+    """If the idlest worker loses only for lack of a prefix, it buys that with its credit or else earns more.
+
+    It pays in full or not at all. A part would tip close choices, and move long contexts that are better left alone.
+    """
     cdef double delay_if_held = delay_of(selector, pool, selector.idlest, selector.best_match)
-    cdef int64_t gap
-    selector.discount = min(credit_of(selector, pool, selector.idlest), delay - delay_if_held)
-    if delay - selector.discount < selector.best_delay:
-        selector.best = selector.idlest
-    elif delay_if_held < selector.best_delay:
-        gap = pool.at(selector.best).open_routes - pool.at(selector.idlest).open_routes
+    if delay_if_held >= selector.best_delay:
+        return
+    cdef double cost = delay_of(selector, pool, selector.idlest, held) - delay_if_held
+    cdef int64_t gap = pool.at(selector.best).open_routes - pool.at(selector.idlest).open_routes
+    if credit_of(selector, pool, selector.idlest) >= cost:
+        selector.best, selector.discount = selector.idlest, cost
+    else:
         selector.earned = CREDIT_PER_ROUTE * max(0, gap)
