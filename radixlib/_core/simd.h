@@ -42,14 +42,6 @@ static inline uint64_t rx_mix(uint64_t x) {
         for (size_t i = 0; i < n; i++) seen |= out[i] = in[i];                                  \
         return seen;                                                                            \
     }                                                                                           \
-    LINKAGE uint64_t rx_narrow_##path(const uint64_t *in, uint32_t *__restrict out, size_t n) { \
-        uint64_t seen = 0;                                                                      \
-        for (size_t i = 0; i < n; i++) {                                                        \
-            seen |= in[i];                                                                      \
-            out[i] = (uint32_t)in[i];                                                           \
-        }                                                                                       \
-        return seen;                                                                            \
-    }                                                                                           \
     LINKAGE uint64_t rx_or64_##path(const uint64_t *in, size_t n) {                             \
         uint64_t seen = 0;                                                                      \
         size_t quarter = n / 32 * 8;                                                            \
@@ -163,6 +155,15 @@ static size_t rx_mismatch_wide_portable(const uint32_t *a, const uint64_t *b, si
     return i;
 }
 
+static uint64_t rx_narrow_portable(const uint64_t *in, uint32_t *__restrict out, size_t n) {
+    uint64_t seen = 0;
+    for (size_t i = 0; i < n; i++) {
+        seen |= in[i];
+        out[i] = (uint32_t)in[i];
+    }
+    return seen;
+}
+
 /* Two NH sums (the hash inside UMAC) under different secrets, since one alone is only good for 32 bits. */
 static inline uint64_t rx_sum_portable(const uint8_t *in, size_t bytes) {
     uint64_t first = 0, second = 0;
@@ -185,6 +186,8 @@ RX_DEFINE_LEAST_OWED(static, portable)
 
 #ifdef RX_HAS_AVX2
 #define RX_LOAD(address) _mm256_loadu_si256((const __m256i *)(address))
+/* A tree's keys have seldom been touched lately, and the processor's own prefetching stops at each page boundary. */
+#define RX_AHEAD 256 /* words */
 
 RX_AVX2 size_t rx_mismatch_avx2(const uint32_t *a, const uint32_t *b, size_t n) {
     size_t i = 0;
@@ -206,6 +209,10 @@ RX_AVX2 size_t rx_mismatch_wide_avx2(const uint32_t *a, const uint64_t *b, size_
     size_t i = 0;
     for (; i + 32 <= n; i += 32) {
         __m256i differ = _mm256_setzero_si256();
+        if (i + RX_AHEAD + 32 <= n) {
+            __builtin_prefetch(a + i + RX_AHEAD);
+            __builtin_prefetch(a + i + RX_AHEAD + 16);
+        }
         for (size_t j = i; j < i + 32; j += 4) {
             __m256i widened = _mm256_cvtepu32_epi64(_mm_loadu_si128((const __m128i *)(a + j)));
             differ = _mm256_or_si256(differ, _mm256_xor_si256(widened, RX_LOAD(b + j)));
@@ -214,6 +221,22 @@ RX_AVX2 size_t rx_mismatch_wide_avx2(const uint32_t *a, const uint64_t *b, size_
     }
     while (i < n && a[i] == b[i]) i++;
     return i;
+}
+
+RX_AVX2 uint64_t rx_narrow_avx2(const uint64_t *in, uint32_t *__restrict out, size_t n) {
+    __m256i seen = _mm256_setzero_si256();
+    size_t i = 0;
+    for (size_t j = 0; j < RX_AHEAD && j < n; j += 16) __builtin_prefetch(out + j, 1);
+    for (; i + 16 <= n; i += 16) {
+        if (i + RX_AHEAD < n) __builtin_prefetch(out + i + RX_AHEAD, 1);
+        for (size_t j = i; j < i + 16; j += 8) {
+            __m256i first = RX_LOAD(in + j), second = RX_LOAD(in + j + 4);
+            __m256 low_halves = _mm256_shuffle_ps(_mm256_castsi256_ps(first), _mm256_castsi256_ps(second), 0x88);
+            _mm256_storeu_si256((__m256i *)(out + j), _mm256_permute4x64_epi64(_mm256_castps_si256(low_halves), 0xD8));
+            seen = _mm256_or_si256(seen, _mm256_or_si256(first, second));
+        }
+    }
+    return (uint64_t)(seen[0] | seen[1] | seen[2] | seen[3]) | rx_narrow_portable(in + i, out + i, n - i);
 }
 
 RX_AVX2 inline uint64_t rx_sum_avx2(const uint8_t *in, size_t bytes) {
