@@ -7,6 +7,7 @@ import time
 from contextlib import ExitStack, suppress
 from typing import Any, Self
 
+from radixlib import Worker
 from radixlib._core.arguments import brief, check_flag, check_int, check_number
 from radixlib.errors import RadixError
 from radixlib.integrations._extras import needs_extra
@@ -63,7 +64,7 @@ class EventSubscriber:
 
     def subscribe(
         self,
-        url: str,
+        url: str | Worker,
         endpoint: str,
         *,
         replay_endpoint: str | None = None,
@@ -77,6 +78,7 @@ class EventSubscriber:
         plus `_dp{rank}`. `bind` is for an engine that connects to us; workers with different topics may share one such
         endpoint. A router must have the workers already; after adding one again, subscribe again.
         """
+        url = url.url if isinstance(url, Worker) else url
         texts = {"url": url, "endpoint": endpoint, "replay_endpoint": replay_endpoint, "topic": topic}
         for name, value in texts.items():
             if not isinstance(value, str) and (name, value) != ("replay_endpoint", None):
@@ -102,8 +104,9 @@ class EventSubscriber:
             time.sleep(0.01)
         return self._follow(addresses)
 
-    def unsubscribe(self, url: str) -> None:
+    def unsubscribe(self, url: str | Worker) -> None:
         """Stop following `url` and its ranks. No event of theirs is applied after this returns."""
+        url = url.url if isinstance(url, Worker) else url
         with self._lock:
             for worker in list(self._feeds):
                 base, _, rank = worker.rpartition("@")

@@ -366,3 +366,13 @@ def test_the_sample_in_the_manual(publisher):
     exec(code.replace("tcp://127.0.0.1:5657", engine.replay_endpoint), names)
     with names["subscriber"]:
         engine.serve_until(lambda: names["router"].explain(PROMPT)[0].matched == 1)
+
+
+def test_a_worker_is_taken_in_place_of_its_url(publisher):
+    router = Router()
+    worker = router.add_worker("http://a")
+    with EventSubscriber(router) as subscriber:
+        subscriber.subscribe(worker, publisher().endpoint)
+        assert list(subscriber.stats()) == ["http://a"]
+        subscriber.unsubscribe(worker)
+        assert subscriber.stats() == {}
