@@ -8,6 +8,7 @@ import math
 import sys
 from contextlib import nullcontext
 from pathlib import Path
+from statistics import fmean
 from unittest.mock import patch
 
 from benchmarks import report
@@ -19,6 +20,7 @@ from tests.routing.sick_fleet import SickFleet
 POLICIES = ["least_delay", "cache_aware", "kv_cost", "round_robin"]
 MOST_SHARES = {"hung": 0.05, "busy": 0.1}
 LEAST_SHARE_AFTER = 0.2  # an even one is 0.25
+RUNS = 5  # one run's share afterwards is of 250 requests in 40 chats, and varies by several points
 REQUESTS = 4000
 PREFILL_ONLY = Hardware(prefill_rate=10_000, decode_rate=math.inf, transfer_rate=math.inf)
 # Each fleet's speeds, as multiples of that, and the pace of the trace.
@@ -29,24 +31,31 @@ UNEQUAL_FLEETS = [
 ]
 
 
+def shares_of(policy: str, ailment: str, seed: int) -> tuple[float, float]:
+    """The sick worker's share of the requests while it is sick, and towards the end of the minute after."""
+    traffic = SickFleet(policy, seed=seed)
+    traffic.run(20)
+    meanwhile = traffic.run(120, ailment).share()
+    traffic.run(35)
+    return meanwhile, traffic.run(25).share()
+
+
 def sick_workers() -> bool:
     columns = [f"{ailment.capitalize()}: {when}" for ailment in MOST_SHARES for when in ("meanwhile", "afterwards")]
     table, is_met = report.LiveTable(["Policy", *columns]), True
     for policy in POLICIES:
         shares = []
         for ailment, most in MOST_SHARES.items():
-            traffic = SickFleet(policy)
-            traffic.run(20)
-            meanwhile = traffic.run(120, ailment).share()
-            traffic.run(35)
-            afterwards = traffic.run(25).share()
+            runs = [shares_of(policy, ailment, seed) for seed in range(RUNS)]
+            meanwhile, afterwards = map(fmean, zip(*runs, strict=True))
             shares += [meanwhile, afterwards]
             is_met &= policy != "least_delay" or (meanwhile <= most and afterwards >= LEAST_SHARE_AFTER)
         table.add([f"`{policy}`", *(f"{share:.1%}" for share in shares)])
     table.save(
         "sick_workers",
         "The share of requests sent to one worker of four while it is hung or refuses everything, for two minutes,\n"
-        "and from 35 to 60 seconds after it recovers. Forty chats send ten requests a second, and give up after ten.",
+        "and from 35 to 60 seconds after it recovers. Forty chats send ten requests a second, and give up after ten\n"
+        f"seconds. Each figure is the mean of {RUNS} runs.",
     )
     return is_met
 
