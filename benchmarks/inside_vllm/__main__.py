@@ -10,16 +10,16 @@ import sys
 from benchmarks.inside_vllm.engine import conditions
 from benchmarks.inside_vllm.hits import hits
 from benchmarks.inside_vllm.simulator import simulator
-from benchmarks.inside_vllm.speed import speed
+from benchmarks.inside_vllm.speed import quick_speed, speed
 from benchmarks.workloads import CONVERSATION_TRACE
 from radixlib.replay import read_trace
 
 
 def main() -> int:
-    parts = {part.__name__: part for part in (hits, speed, simulator)}
+    parts = {part.__name__: part for part in (hits, speed, simulator, quick_speed)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}; all by default")
-    chosen = parser.parse_args().parts or list(parts)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}; the first three by default")
+    chosen = parser.parse_args().parts or list(parts)[:3]
     if unknown := set(chosen) - set(parts):
         parser.error(f"unknown part {unknown.pop()!r}")
     if not CONVERSATION_TRACE.exists():

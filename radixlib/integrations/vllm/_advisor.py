@@ -160,10 +160,12 @@ class Advisor:
                 remove(block)
                 taken.append(block)
         while len(taken) < count and (victims := self.ranking.evict(count - len(taken))):
-            for block in map(serving, victims):
-                if block is not None and block.prev_free_block is not None:
-                    remove(block)
-                    taken.append(block)
+            free = [block for block in map(serving, victims) if block is not None and block.prev_free_block is not None]
+            # As in vLLM, a block goes before its parent, and so do the events that announce it.
+            free.sort(key=lambda block: block.block_hash_num_tokens or 0, reverse=True)
+            for block in free:
+                remove(block)
+            taken += free
         # The tree runs dry when a running request locks a hash while it reads a second copy of the block.
         if len(taken) < count:
             taken += self._stock_popleft_n(count - len(taken))

@@ -82,13 +82,15 @@ class LeaseManager:
         return _NO_BLOCKS, hit, 0
 
     def get_num_cached_tokens(self, request: Any) -> int:
-        if not self.prefix_cache_lookup_enabled(request):
-            return 0
-        cached = self.manager.cache.peek(key_of(request, self._block_size), namespace_of(request))
-        return min(cached, self._round_down(request.num_tokens - 1))
+        return min(self._peek(request), self._round_down(request.num_tokens - 1))
 
     def extend_cached_prefix(self, request: Any, num_tokens: int) -> int:
-        return max(num_tokens, self.get_num_cached_tokens(request))
+        return max(num_tokens, self._peek(request))
+
+    def _peek(self, request: Any) -> int:
+        if not self.prefix_cache_lookup_enabled(request):
+            return 0
+        return self.manager.cache.peek(key_of(request, self._block_size), namespace_of(request))
 
     def allocate_slots(
         self,
@@ -153,8 +155,8 @@ class LeaseManager:
         return running
 
     def cache_blocks(self, request: Any, num_computed_tokens: int) -> None:
-        running = self._running[request.request_id]
-        if num_computed_tokens < running.next_block_end:
+        running = self._running.get(request.request_id)
+        if running is None or num_computed_tokens < running.next_block_end:
             return
         end = self._round_down(min(num_computed_tokens, request.num_tokens))  # drafts and placeholders are unknown
         if end < running.next_block_end:

@@ -5,11 +5,13 @@ is skipped. A test that fails is run again with the stock cache, since some need
 """
 
 import json
+import linecache
 import multiprocessing
 import os
 import re
 import sys
 import tempfile
+import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, redirect_stdout
@@ -32,6 +34,14 @@ MODEL = {"architectures": ["OPTForCausalLM"], "model_type": "opt", "max_position
 FEWEST_PASSES = {"advisor": 150, "leases": 60}
 # A statement that reaches behind the manager's methods, to vLLM's own record of its blocks.
 INTERNALS = re.compile(r"\.coordinator\b|\.block_pool\b|req_to_blocks|num_cached_block")
+# These do so in a way that the failing statement does not show.
+USES_INTERNALS = {
+    "test_remote_kv_promotion_drains_before_grammar_prefix",  # puts a mock connector into a running scheduler
+    "test_fcfs_mixed_blocked_types_remote_load_drains_first",  # mocks a connector's load
+    "test_scheduler_publishes_lookahead_blocks_at_allocation",  # gives requests the hasher of a refused feature
+    "test_no_spec_decode_padding_up_to_max_model_len",  # sets a request's computed tokens, as a connector would
+    "test_session_id_does_not_affect_prefix_cache_identity",  # reads the blocks of a hit before they are allocated
+}
 
 
 class Plugin:
@@ -89,22 +99,30 @@ class Plugin:
                 self.outcomes[item.nodeid] = "passed" if self.installed else "builds no cache"
             return
         error = call.excinfo.value
-        statements = [str(entry.statement) for entry in call.excinfo.traceback if "/tests/v1/" in str(entry.path)]
+        frames = traceback.extract_tb(error.__traceback__)
+        statements = [source_of(frame) for frame in frames if "/tests/v1/" in frame.filename]
         is_missing = isinstance(error, AttributeError) and isinstance(error.obj, LeaseManager | BlockIds)
-        asked_by_test = "/tests/v1/" in str(call.excinfo.traceback[-1].path)
+        asked_by_test = "/tests/v1/" in frames[-1].filename
+        reaches_in = (is_missing and asked_by_test) or INTERNALS.search("".join(statements))
         if isinstance(error, pytest.skip.Exception):
             outcome = "refused at start-up" if error.msg == "refused" else "skipped"
-        elif self.manager == "leases" and ((is_missing and asked_by_test) or INTERNALS.search("".join(statements))):
+        elif self.manager == "leases" and (reaches_in or item.originalname in USES_INTERNALS):
             outcome = "inspects internals"
         else:
             outcome = f"FAILED: {error!r:.200} in {statements[-1:]!s:.200}"
         self.outcomes[item.nodeid] = outcome
 
 
+def source_of(frame):
+    return "".join(linecache.getlines(frame.filename)[frame.lineno - 1 : frame.end_lineno])
+
+
 def run_here(manager, only):
     plugin = Plugin(manager, only)
     with open(f"{manager}.log", "w") as log, redirect_stdout(log):
-        code = pytest.main(["--noconftest", "--import-mode=importlib", "--tb=no", "--assert=plain", *FILES], [plugin])
+        code = pytest.main(
+            ["--noconftest", "--import-mode=importlib", "--tb=native", "--assert=plain", *FILES], [plugin]
+        )
     assert code in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED), Path(log.name).read_text()
     return plugin.outcomes
 
@@ -147,4 +165,4 @@ if __name__ == "__main__":
     ):
         source = Path(sys.argv[1]).resolve()
         os.chdir(folder)
-        sys.exit(not main(source))
+        sys.exit(int(not main(source)))
