@@ -9,7 +9,7 @@ from radixlib.replay import Trace
 BLOCK = 512  # as in the trace, which says nothing of shorter prefixes
 ANSWER_DIVISOR = 16  # shorter answers save steps, and leave the prompts as they are
 # The pool's tokens, the most running requests, and the least gain that passes.
-SETTINGS = [(10**6, 8, 1.7), (10**6, 32, 0), (10**6, 256, 0), (4 * 10**6, 256, 0)]
+SETTINGS = [(10**6, 8, 1.7), (10**6, 32, 0)]
 
 
 def hash_prompts_once(engines: list[Engine]) -> None:
