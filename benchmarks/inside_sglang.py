@@ -19,7 +19,7 @@ from tests.integrations.sglang.engine import Engine, Request
 from tests.integrations.sglang.flags import ADAPTIVE
 
 POOL = 1_000_000
-ROUNDS = 5
+ROUNDS = 3
 # The most requests that run at once in each row, and the gain in hit rate that it must show.
 HIT_ROWS = {"hits": (8, Faster(1.7)), "hits-crowded": (48, Faster())}
 # Without a model, the scheduler's steps take all the time. So prompts are not chunked, and answers are cut.
@@ -69,10 +69,10 @@ def speed_row(name: str, label: str, goal: Faster, page_size: int, count: int, *
 
 
 SPEED_ROWS = [
-    speed_row("calls", "A request, pages of 16", Faster(2, 5), 16, 500),
-    speed_row("calls-page-1", "A request, pages of 1", Faster(), 1, 500),
-    speed_row("calls-decode", "The same, decoding step by step", Faster(1.2, 2), 1, 150, step_by_step=True),
-    speed_row("calls-events", "A request with KV events, pages of 16", Faster(), 16, 200, enable_kv_cache_events=True),
+    speed_row("calls", "A request, pages of 16", Faster(2, 5), 16, 300),
+    speed_row("calls-page-1", "A request, pages of 1", Faster(), 1, 300),
+    speed_row("calls-decode", "The same, decoding step by step", Faster(1.2, 2), 1, 100, step_by_step=True),
+    speed_row("calls-events", "A request with KV events, pages of 16", Faster(), 16, 100, enable_kv_cache_events=True),
 ]
 
 

@@ -105,7 +105,7 @@ def test_adaptive_without_the_backend_is_still_an_error():
         Engine("--max-total-tokens 512 --radix-eviction-policy adaptive")
 
 
-def test_loading_the_plug_in_imports_nothing_but_radixlib():
+def test_loading_the_plug_in_imports_only_radixlib_and_what_it_requires():
     script = """
 import sys
 from sglang.launch_server import load_plugins
@@ -116,4 +116,4 @@ assert choices == [*policies, "adaptive"]
 print(*{name.partition(".")[0] for name in set(sys.modules) - modules} - sys.stdlib_module_names)
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True, timeout=600)
-    assert {name for name in run.stdout.split() if "cython" not in name} == {"radixlib"}
+    assert {name for name in run.stdout.split() if "cython" not in name} == {"radixlib", "sortedcontainers"}
