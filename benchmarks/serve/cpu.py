@@ -147,7 +147,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     request, chunk = (theirs / ours for theirs, ours in zip(costs[SGLANG_ROUTER], costs[OURS], strict=True))
     print(f"{SGLANG_ROUTER}'s over ours: {request:.2f} for a request (goal: {GOAL}), {chunk:.2f} for a chunk")
-    report.save("serve-cpu.md", text)
+    report.save("serve_cpu.md", text)
     return int(request < GOAL)
 
 

@@ -231,6 +231,8 @@ async def measure(name: str, setting: Setting, options: argparse.Namespace, star
             stack.push_async_callback((await worker.start()).stop)
         flags = ["--worker-urls", *(worker.url for worker in replay.workers), "--disable-health-check"]
         flags += ["--load-monitor-interval", "1"] if polls else ["--disable-load-monitoring"] * (name != SGLANG_ROUTER)
+        # Timeouts run on the real clock, which may be far ahead of the simulated one.
+        flags += ["--request-timeout-secs", "86400", *["--token-timeout-secs", "86400"] * (name == OURS)]
         command = [sys.executable, "-m", "benchmarks.serve.clocked", file.name] if name == OURS else None
         async with starting:
             router = await stack.enter_async_context(running(name, flags, setting.workers, command=command))
@@ -275,16 +277,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         [
             report.table(["Trace", "Workers", "Load", *scores], rows),
             report.table(["Geometric mean", "Hit rate", "Mean (s)", "p99 (s)", "CPU a request (ms)"], summary),
-            machine(),
+            f"The first {options.requests:,} requests of each trace. {machine()}",
         ]
     )
     print(f"Mean (p99) time to first token, in seconds\n\n{text}")
     ratios = {name: overall[OURS].mean / one.mean for name, one in overall.items() if OURS in overall and name != OURS}
     for name, ratio in ratios.items():
         print(f"Mean over {name}'s: {ratio:.3f}, against a goal of {GOAL}: {'met' if ratio <= GOAL else 'MISSED'}")
-    if options != parser.parse_args([]):
+    if options.no_polls or options.routers != list(COMMANDS):
         return 0
-    report.save("serve-first-token.md", text)
+    report.save("serve_first_token.md", text)
     return int(max(ratios.values()) > GOAL)
 
 

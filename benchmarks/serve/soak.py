@@ -117,7 +117,7 @@ async def soak(mode: str, requests: int, table: report.LiveTable) -> bool:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--requests", type=int, default=9000, help="in each mode")
+    parser.add_argument("--requests", type=int, default=9000, help="in each mode; a much shorter run is all warm-up")
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
     options = parser.parse_args(argv)
     outcomes = ["Answered", "Hung up", "Broken off", "429 or 503", "Other errors", "Unanswered"]
