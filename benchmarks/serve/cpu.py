@@ -141,7 +141,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parser.parse_args(argv)
     costs = asyncio.run(measure(options.routers, options.rounds))
     rows = [[name, *(report.figure(cost * 1e6) for cost in pair)] for name, pair in costs.items()]
-    text = f"{report.table(['Router', 'A request (µs)', 'A chunk (µs)'], rows)}\n\n{machine()}"
+    text = f"{report.table(['Router', 'A request (µs)', 'A chunk (µs)'], rows)}\n\n"
+    text += f"CPU time, the median of {options.rounds} rounds. {machine()}"
     print(text)
     if not costs.keys() >= {OURS, SGLANG_ROUTER}:
         return 0

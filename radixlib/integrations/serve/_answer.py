@@ -71,7 +71,7 @@ class Answer:
         (self._connections, self._token_timeout), self._fields = upstream, fields
         self._connection: Connection | None = None
         self._loop = asyncio.get_running_loop()
-        self._chunk_due = math.inf  # the time by which the chunk that is being waited for must come
+        self._chunk_due = math.inf  # the time by which the first token, or the next chunk, must come
         self._watchdog: asyncio.TimerHandle | None = None
 
     def __enter__(self) -> Self:
@@ -88,12 +88,14 @@ class Answer:
             self._connection.abort()
 
     async def open(self) -> None:
-        # Without a stream nothing comes until the whole answer is ready, which may take long.
-        patience = self._token_timeout if self.call.body.get("stream") is True else None
         try:
-            async with asyncio.timeout(patience):
-                await self._send()
-                await (self._hold_until_first_token() if self.is_stream else self._hold_whole())
+            self._connection = await self._connections.connect(self.worker.base_url)
+            if self.call.body.get("stream") is True:  # otherwise nothing comes until the whole answer is ready
+                self._chunk_due = self._loop.time() + self._token_timeout
+            self._watch(self._connection)
+            await self._send(self._connection)
+            await (self._hold_until_first_token() if self.is_stream else self._hold_whole())
+            self._chunk_due = math.inf
         except NETWORK_ERRORS as error:
             if isinstance(error, TimeoutError) and not isinstance(error, aiohttp.ConnectionTimeoutError):
                 raise AttemptError(self.worker, Cause.BAD_ANSWER, "it gave no token in time") from None
@@ -105,8 +107,6 @@ class Answer:
         if self.is_complete:
             return b""
         self._chunk_due = self._loop.time() + self._token_timeout
-        if self._watchdog is None:
-            self._watch()
         try:
             chunk = await self._body.readany()
         except NETWORK_ERRORS:
@@ -119,7 +119,7 @@ class Answer:
         body = self.held if self.edit is None else self.edit(self.held)
         return web.Response(status=self.status, body=body, headers=self.headers)
 
-    async def _send(self) -> None:
+    async def _send(self, connection: Connection) -> None:
         call, rank = self.call, self.worker.rank
         headers, fields = call.headers, self._fields
         if rank is not None:
@@ -127,9 +127,8 @@ class Answer:
             if call.path == "/generate":  # the one route of SGLang's that does not read the header
                 fields = {**(fields or {}), "routed_dp_rank": rank}
         data = msgspec.json.encode({**call.body, **fields}) if fields else call.data
-        self._connection = await self._connections.connect(self.worker.base_url)
-        head = await self._connection.send(call.method, call.target, headers, data)
-        self.status, self.headers, self._body = head.code, forwardable_headers(head.headers), self._connection.body
+        head = await connection.send(call.method, call.target, headers, data)
+        self.status, self.headers, self._body = head.code, forwardable_headers(head.headers), connection.body
         self._content_type = head.headers.get("Content-Type", "")
         self.is_stream = self.status == 200 and self._content_type.startswith("text/event-stream")
 
@@ -157,13 +156,13 @@ class Answer:
             self.watcher.feed(self.held)
             self.watcher.close()
 
-    def _watch(self) -> None:
-        """One timer serves a whole stream, where a timeout would set a new one for each chunk."""
+    def _watch(self, connection: Connection) -> None:
+        """One timer serves a whole answer, where a timeout would set a new one for each chunk."""
         left = self._chunk_due - self._loop.time()
         if left > 0:
-            self._watchdog = self._loop.call_later(min(left, self._token_timeout), self._watch)
+            self._watchdog = self._loop.call_later(min(left, self._token_timeout), self._watch, connection)
         else:
-            self._body.set_exception(TimeoutError())
+            connection.time_out()
 
     def _ended_well(self) -> bool:
         """At the body's end. Some servers send no last event, but a reason to stop shows that nothing is missing."""

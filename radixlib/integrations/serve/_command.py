@@ -54,6 +54,7 @@ def make_router(options: argparse.Namespace, clock: Callable[[], float] = time.m
 
 def run(router: Router, options: argparse.Namespace) -> None:
     gc.freeze()  # or each full collection would walk every module's objects, with all streams waiting
+    gc.set_threshold(10_000)  # nearly all of a request's objects are freed by their counts
     with asyncio.Runner(loop_factory=new_event_loop) as runner:
         runner.run(serve(router, options))
 

@@ -24,11 +24,10 @@ LINGER_SECONDS = 1
 class Connection:
     """Carries one request at a time. End each with `release` or `abort`."""
 
-    body: aiohttp.StreamReader  # of the latest answer
-
     def __init__(self, url: URL, transport: asyncio.Transport, protocol: ResponseHandler, idle: "Idle") -> None:
         self._transport, self._protocol, self._idle = transport, protocol, idle
         self._prefix, self._host = url.raw_path.rstrip("/"), url.raw_authority
+        self.body: aiohttp.StreamReader = aiohttp.EMPTY_PAYLOAD  # of the latest answer
         self._expiry: asyncio.TimerHandle | None = None
         protocol.set_response_params(read_until_eof=True, auto_decompress=False)
 
@@ -43,6 +42,11 @@ class Connection:
             message, self.body = await self._protocol.read()
             if message.code >= 200:
                 return message
+
+    def time_out(self) -> None:
+        """Makes the wait for the answer's head, or for its body, raise `TimeoutError`."""
+        self._protocol.set_exception(TimeoutError())
+        self.body.set_exception(TimeoutError())
 
     def release(self) -> None:
         """The answer is whole. Its body's end is usually on its way, and then the connection can be used again."""

@@ -38,6 +38,10 @@ http_logger = logging.getLogger("radixlib.serve.http")
 http_logger.addFilter(quotes_no_request)
 
 
+class Stream(web.StreamResponse):
+    _send_headers_immediately = False  # the first chunk is at hand, and aiohttp can send both in one write
+
+
 class Server:
     """Listens inside an `async with` block, in front of the workers that `router` has."""
 
@@ -132,7 +136,7 @@ class Server:
             raise HttpError(503, "the server is shutting down")
         if 0 < options.max_concurrent_requests <= self.in_flight:
             raise HttpError(429, f"the limit of {options.max_concurrent_requests:,} requests in flight is reached")
-        stream = web.StreamResponse()
+        stream: web.StreamResponse = Stream()
         self.in_flight += 1
         try:
             async with asyncio.timeout(options.request_timeout_secs):
