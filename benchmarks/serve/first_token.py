@@ -276,7 +276,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     text = "\n\n".join(
         [
             report.table(["Trace", "Workers", "Load", *scores], rows),
-            report.table(["Geometric mean", "Hit rate", "Mean (s)", "p99 (s)", "CPU a request (ms)"], summary),
+            report.table(
+                ["Geometric mean", "Hit rate", "Mean (s)", "p99 (s)", "CPU a request, with polls (ms)"], summary
+            ),
             f"The first {options.requests:,} requests of each trace. {machine()}",
         ]
     )
