@@ -95,7 +95,7 @@ class Admission:
             if worker.capacity is None:
                 return True
             held, stale = self._router._held_and_unused(worker, stale_before, worker.capacity)
-            room = worker.capacity * (TOLERATED / self._waste(now)) ** RESPONSE
+            room = worker.capacity * math.pow(TOLERATED / self._waste(now), RESPONSE)
             return held - stale + growth[worker] + min(max(turn.num_tokens, typical) - candidate.matched, room) <= room
 
         return list(filter(has_room, candidates))
