@@ -82,7 +82,7 @@ class LeaseManager:
         return _NO_BLOCKS, hit, 0
 
     def get_num_cached_tokens(self, request: Any) -> int:
-        return min(self._peek(request), self._round_down(request.num_tokens - 1))
+        return self._peek(request)
 
     def extend_cached_prefix(self, request: Any, num_tokens: int) -> int:
         return max(num_tokens, self._peek(request))
@@ -90,7 +90,8 @@ class LeaseManager:
     def _peek(self, request: Any) -> int:
         if not self.prefix_cache_lookup_enabled(request):
             return 0
-        return self.manager.cache.peek(key_of(request, self._block_size), namespace_of(request))
+        cached = self.manager.cache.peek(key_of(request, self._block_size), namespace_of(request))
+        return min(cached, self._round_down(request.num_tokens - 1))  # the last token is always computed
 
     def allocate_slots(
         self,
