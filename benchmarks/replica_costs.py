@@ -1,6 +1,7 @@
 """What sharing routes costs in bytes and CPU. Run it as `python -m benchmarks.replica_costs`. It needs redis-server."""
 
 import itertools
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import process_time
@@ -81,7 +82,8 @@ def stream_costs(server: RedisServer, routers: int, rate: int) -> list[str]:
     server.client.flushall()
     client, fleet = _client(server.url), [new_router(replica=str(number)) for number in range(routers)]
     senders, reader = [_Sender(router, client, "key") for router in fleet], _Reader(fleet[0], client, "key")
-    sending, reading, storing, serving = Meter(), Meter(), Meter(redis_seconds), Meter(redis_seconds)
+    sending, reading = Meter(), Meter()
+    storing, serving, asking = (Meter(redis_seconds) for _ in range(3))
     prompts, turns = itertools.cycle(router_workload().arrays()), itertools.cycle(fleet)
     for _ in range(TICKS):
         # A request's start, first token and end fall into three ticks, so up to three routers speak for each.
@@ -94,18 +96,22 @@ def stream_costs(server: RedisServer, routers: int, rate: int) -> list[str]:
                 sender.step()
         with serving.running(), reading.running():
             reader.step()
+        with asking.running():  # asking Redis for its CPU time takes some of it
+            pass
     seconds = TICKS / TICKS_A_SECOND
+    redis_total = storing.seconds - asking.seconds + routers * (serving.seconds - asking.seconds)
     return [
         str(routers),
         f"{rate:,}",
         f"{(sending.seconds / routers + reading.seconds) / seconds:.0%}",
-        f"{(storing.seconds + routers * serving.seconds) / seconds:.0%}",
+        f"{redis_total / seconds:.0%}",
         figure(routers * sum(sender.sent_bytes for sender in senders) / seconds / 1e6),
     ]
 
 
 def main() -> None:
-    conditions = f"{router_workload()}, on {WORKERS} workers of {CAPACITY:,} tokens. CPU time on {machine()}."
+    shared = ", on a shared machine" if os.getloadavg()[0] > 1 else ""
+    conditions = f"{router_workload()}, on {WORKERS} workers of {CAPACITY:,} tokens. CPU time on {machine()}{shared}."
     heads = "Policy and prompt", "Bytes", "µs to route alone", "µs to route as a replica", "µs at each peer"
     table = report.LiveTable((*heads, "Snapshot: size, time to take, time to apply"))
     for policy, form in PROMPTS:

@@ -58,7 +58,7 @@ def main() -> int:
     one = row("Two minutes of one router", partial(after_restart, even, None))
     row("The same after a cold restart", partial(after_restart, even, "cold"), one)
     row("The same after a restart from a snapshot", partial(after_restart, even, "snapshot"), one, lower=0.01)
-    table.save("replicas", f"{len(even):,} requests, and the mean of {options.runs} runs.")
+    table.save("replicas", f"{len(even):,} requests. Runs for each figure: {options.runs}.")
     return any(missed)
 
 

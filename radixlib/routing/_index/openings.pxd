@@ -1,5 +1,5 @@
 # Replicas tell each other only a digest of a prompt's opening: its first block, or all of a shorter prompt. A *sealed*
-# opening has that digest in place of each of its symbols, so depths stay as they are, and it matches whole or not at all.
+# opening has that digest in place of each of its symbols, so depths stay the same. It matches whole or not at all.
 
 from libc.stdint cimport uint64_t
 

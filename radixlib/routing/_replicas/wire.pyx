@@ -126,7 +126,8 @@ cdef int write_symbols(const PromptHead* prompt, Symbols symbols, char* target) 
     """Returns the bytes in each. `target` has room for 8 each."""
     if prompt.block:
         (<uint64_t*>target)[0] = opening_digest(symbols)
-        memcpy(target + 8, <const uint64_t*>symbols.data + prompt.count - later_blocks(prompt), 8 * later_blocks(prompt))
+        if later_blocks(prompt):
+            memcpy(target + 8, <const uint64_t*>symbols.data + prompt.block, 8 * later_blocks(prompt))
         return 8
     cdef int symbol_bytes = narrow_text(symbols.data, 4, target, prompt.count)
     cdef size_t size = prompt.count * symbol_bytes
