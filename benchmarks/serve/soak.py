@@ -23,6 +23,7 @@ from tests.integrations.serve import pages
 from tests.integrations.serve.mocks import Engine, until
 
 WORKERS, CLIENTS, SAMPLES = 6, 32, 12
+TOPICS = 20  # few, so that the queue's bounded table of conversations is full before memory is compared
 FAULT_EVERY = 100  # requests
 FAULTS = [None, None, "down", 429, 503, 500, *itertools.product(["stall", "crash"], [0, 1])]
 MAX_GROWTH = 500  # bytes a request, from the middle third of the run to the last
@@ -61,7 +62,7 @@ class Soak:
 
     async def request(self, number: int) -> str:
         draw = self.random.random
-        text = f"{number % 200} " * 500 + f"{number} " * 100
+        text = f"{number % TOPICS} " * 700 + f"{number} " * 100
         path, body = self.random.choice(
             [
                 ("/v1/chat/completions", {"messages": [{"role": "user", "content": text}]}),
