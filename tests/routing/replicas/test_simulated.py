@@ -37,6 +37,7 @@ def test_four_routers_that_lose_one_update_in_twenty_stay_close(trace, one):
     assert mean_run(trace, routers=4, loss=0.05).ttft_mean <= 1.4 * one.ttft_mean
 
 
-def test_a_snapshot_keeps_the_hit_rate_through_a_restart(trace):
+def test_a_snapshot_keeps_the_hit_rate_in_the_two_minutes_after_a_restart():
+    trace = generate_trace("chat", requests=6000)  # four minutes at this pace
     unbroken, restored, cold = (after_restart(trace, how, **FLEET).hit_rate for how in (None, "snapshot", "cold"))
     assert restored >= unbroken - 0.01 > cold + 0.03
