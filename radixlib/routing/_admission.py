@@ -18,14 +18,13 @@ from radixlib.routing.router import Router
 ASSUMED_SPEED = 10_000
 # Holding a request back pays only where the turns that follow are held back with it, as an agent's are.
 MOSTLY_CONTINUING = 0.75
-# *Waste* is the share of the workers' time spent computing lost history again. From this much on, conversations
-# are held back. That ends the waste but not its cause, so it goes on until none waits, or the waste is negligible.
-THRASHING = 0.15
-NEGLIGIBLE = 0.02
-# At this waste, running conversations may fill a cache exactly. Their room goes with a low power of the ratio to it, so
-# that a wrong capacity or a host tier is made up for.
-TOLERATED = 0.1
+# *Waste* is the share of the workers' time spent computing lost history again. At the tolerated waste, running
+# conversations may fill a cache exactly. Their room goes with a low power of the ratio to it, so holding back sets in
+# gently, and a wrong capacity or a host tier is made up for.
+TOLERATED = 0.14
 RESPONSE = 0.25
+NEGLIGIBLE = 0.02
+THRASHING = 0.25
 WASTE_MEMORY = 120  # seconds
 # A request under this share of the typical length is not worth holding. Its conversation is admitted once it has grown.
 SMALL = 1 / 8
@@ -75,13 +74,13 @@ class Admission:
         while len(self._running) > MAX_REMEMBERED or next(iter(self._running), turn).sent_at < stale_before:
             self._running.popitem(last=False)
 
-    def with_room(self, turn: Turn, candidates: list[Candidate], others_wait: bool, now: float) -> list[Candidate]:
+    def with_room(self, turn: Turn, candidates: list[Candidate], now: float) -> list[Candidate]:
         """The candidates that may take this turn now."""
         if (
             turn.is_admitted
             or self._is_small(turn)
             or self._conversations.continuing_share < MOSTLY_CONTINUING
-            or self._waste(now) < (NEGLIGIBLE if others_wait else THRASHING)
+            or self._waste(now) < NEGLIGIBLE
         ):
             return candidates
         typical, stale_before = self._conversations.typical_tokens, now - self._conversations.longest_pause

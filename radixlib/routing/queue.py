@@ -199,7 +199,7 @@ class RouteQueue:
         except Exception:  # a policy's own error, which `route` will raise again for the ticket
             done.append(self._send(ticket, (), now))
             return "gone"
-        fitting = self._admission.with_room(ticket._turn, candidates, bool(self._for_room), now)
+        fitting = self._admission.with_room(ticket._turn, candidates, now)
         if not fitting:
             return "no room"
         tied = (candidate for candidate in fitting if candidate.score == fitting[0].score)

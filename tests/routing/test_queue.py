@@ -3,6 +3,7 @@ import heapq
 import itertools
 import math
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -314,3 +315,18 @@ def test_conversations_behind_one_long_system_prompt_are_told_apart(form):
     assert [before for _, before in first_turns] == [None] * 10
     for opening, (turn, _) in zip(openings, first_turns, strict=True):
         assert add(opening + "An answer, and a question that follows from it.")[1] is turn
+
+
+@pytest.mark.parametrize("has_keys", [True, False])
+def test_its_memory_levels_off(has_keys, monkeypatch):
+    for module in "_conversations", "_admission":
+        monkeypatch.setattr(f"radixlib.routing.{module}.MAX_REMEMBERED", 100)
+    queue, _, clock = queued("round_robin")
+    blocks = []
+    for number in range(3000):
+        clock.now += 1
+        send(queue, f"Conversation {number}. " * 20, routing_key=str(number) if has_keys else None).release()
+        if number in (999, 2999):
+            gc.collect()
+            blocks.append(sys.getallocatedblocks())
+    assert blocks[1] - blocks[0] < 500
