@@ -1,5 +1,6 @@
 """The shape of the package: which way imports point, and what is public."""
 
+import ast
 import inspect
 import re
 import shutil
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests import public
+from tests import public, stubs
 
 SOURCE = Path(__file__).resolve().parents[1] / "radixlib"
 SHARED = {"errors", "events", "_specs", "_types"}
@@ -109,3 +110,9 @@ def test_every_public_name_has_a_docstring(module_name):
                 things[f"{name}.{member}"] = getattr(cls, member)
     assert things
     assert [name for name, thing in things.items() if not is_documented(thing)] == []
+
+
+@pytest.mark.parametrize("stub", stubs.STUBS, ids=lambda stub: stub.relative_to(SOURCE).as_posix())
+def test_a_stub_has_the_docstrings_of_its_compiled_module(stub):
+    stale = [node.name for node, doc in stubs.documented_in(stub) if (ast.get_docstring(node) or "").strip() != doc]
+    assert stale == [], "run `make stubs`"

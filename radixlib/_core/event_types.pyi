@@ -7,19 +7,29 @@ from radixlib._types import Namespace, Tokens
 
 _Tier: TypeAlias = Literal["gpu", "cpu", "disk", "external"]
 
-class KVEvent: ...
+class KVEvent:
+    """A change to what one engine's KV cache holds."""
 
 @disjoint_base
 class BlockEvent(KVEvent):
     @property
-    def block_hashes(self) -> list[int]: ...
+    def block_hashes(self) -> list[int]:
+        """The engine's names for the blocks, as unsigned 64-bit ints."""
     @property
-    def tier(self) -> _Tier: ...
+    def tier(self) -> _Tier:
+        """Where the blocks are: "gpu", "cpu", "disk" or "external"."""
     @property
-    def group(self) -> int | None: ...
+    def group(self) -> int | None:
+        """The KV cache group of a hybrid model's layers, or None."""
 
 @final
 class BlockStored(BlockEvent):
+    """Consecutive blocks of `block_size` tokens were stored after the block `parent_block_hash`, or at the root.
+
+    A hash is a 64-bit int, signed or not, or bytes. `token_ids` may be empty for a further copy of known blocks.
+    `namespace` counts only at the root: later blocks take their parent's. `full_attention` says whether the layers
+    of `group` keep every block of a prefix, as sliding-window and recurrent layers do not.
+    """
     def __new__(
         cls,
         block_hashes: Sequence[int | bytes],
@@ -33,9 +43,11 @@ class BlockStored(BlockEvent):
         full_attention: bool = True,
     ) -> Self: ...
     @property
-    def parent_block_hash(self) -> int | None: ...
+    def parent_block_hash(self) -> int | None:
+        """The hash of the block before the first, or None at the root."""
     @property
-    def token_ids(self) -> list[int]: ...
+    def token_ids(self) -> list[int]:
+        """The tokens of all the blocks, in order."""
     @property
     def block_size(self) -> int: ...
     @property
@@ -45,10 +57,12 @@ class BlockStored(BlockEvent):
 
 @final
 class BlockRemoved(BlockEvent):
+    """Blocks left one tier. They may still be in another."""
     def __new__(cls, block_hashes: Sequence[int | bytes], *, tier: _Tier = "gpu", group: int | None = None) -> Self: ...
 
 @final
-class AllBlocksCleared(KVEvent): ...
+class AllBlocksCleared(KVEvent):
+    """The engine holds nothing any more, in any tier."""
 
 def rebuild(kind: type[KVEvent], fields: dict[str, Any]) -> KVEvent: ...
 def check_events(events: Iterable[KVEvent]) -> list[KVEvent]: ...

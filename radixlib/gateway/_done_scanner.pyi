@@ -4,4 +4,6 @@ from typing_extensions import Buffer
 
 @final
 class DoneScanner:
-    def feed(self, chunk: Buffer, /) -> bool: ...
+    """Finds the `data: [DONE]` line that ends one stream of server-sent events."""
+    def feed(self, chunk: Buffer, /) -> bool:
+        """Take the next bytes. True once the end line and its line break have arrived, and from then on."""

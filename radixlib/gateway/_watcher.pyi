@@ -4,22 +4,37 @@ from typing_extensions import Buffer
 
 @final
 class AnswerWatcher:
+    """Follows one answer, streamed or whole, as a proxy passes its bytes on.
+
+    It knows the chat, completions, Responses, Anthropic and SGLang dialects, and tells them apart by content. Where the
+    chunks begin and end makes no difference. Bytes that it cannot read are passed over, and never raise.
+    """
     def __init__(self) -> None: ...
     @property
-    def started(self) -> bool: ...
+    def started(self) -> bool:
+        """Whether a generated token has come: text, reasoning or a tool call, but not a role or a comment."""
     @property
-    def done(self) -> bool: ...
+    def done(self) -> bool:
+        """Whether the answer has come to its end."""
     @property
-    def id(self) -> str | None: ...
+    def id(self) -> str | None:
+        """The response's id, or None."""
     @property
-    def stop_reason(self) -> str | None: ...
+    def stop_reason(self) -> str | None:
+        """Why the answer stopped, in the engine's word, or None."""
     @property
-    def error(self) -> str | None: ...
+    def error(self) -> str | None:
+        """The message of an error that the engine reported inside the answer, or None."""
     @property
-    def prompt_tokens(self) -> int | None: ...
+    def prompt_tokens(self) -> int | None:
+        """The engine's count of the prompt's tokens, the cached ones included, or None."""
     @property
-    def cached_tokens(self) -> int | None: ...
+    def cached_tokens(self) -> int | None:
+        """How many of them the engine had in its cache, or None."""
     @property
-    def output_tokens(self) -> int | None: ...
-    def feed(self, chunk: Buffer, /) -> bool: ...
-    def close(self) -> bool: ...
+    def output_tokens(self) -> int | None:
+        """The engine's count of the answer's tokens, or None."""
+    def feed(self, chunk: Buffer, /) -> bool:
+        """Take the next bytes, and return `done`. A stream is done with the blank line after its last event."""
+    def close(self) -> bool:
+        """The body has ended: read what is left, and return `done`. A whole answer is read only now."""
