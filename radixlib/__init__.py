@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from radixlib import events as events
 from radixlib import gateway as gateway
 from radixlib import integrations as integrations
-from radixlib._types import Namespace, Role, Tokens
+from radixlib._types import Namespace, Outcome, Role, Tokens
 from radixlib.cache._layers.transfers import Transfer
 from radixlib.cache._store.node import Node
 from radixlib.cache._store.results import EvictResult, InsertResult, MatchResult
@@ -69,6 +69,7 @@ __all__ = [
     "Namespace",
     "NoWorkerError",
     "Node",
+    "Outcome",
     "PolicyRegistry",
     "PrefixIndex",
     "RadixCache",

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys
 
-from radixlib._types import Namespace, Tokens
+from radixlib import Namespace, Tokens
 
 _IN_NAMESPACE = ("lora", "cache_salt")
 _NOT_TEXT = np.uint32(2**31)
