@@ -30,7 +30,8 @@ def main() -> int:
     if not CONVERSATION_TRACE.is_file():
         parser.error(f"there is no {CONVERSATION_TRACE}; set RADIXLIB_TRACES to the folder of the public traces")
     even, bursts = traffic.chat()[: options.requests], read_trace(CONVERSATION_TRACE)[: options.requests]
-    table = report.LiveTable(("Case", "Hit rate", "Mean first token", "Against the first row of its group", "Goal"))
+    header = "Case", "Hit rate", "Mean first token", "Against the first row of its group", "Goal"
+    table = report.LiveTable(header, unpublished=1)
     missed = []
 
     def row(label: str, case: Case, base: Figures | None = None, slower: float = 0, lower: float = 0) -> Figures:

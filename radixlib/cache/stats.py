@@ -22,7 +22,7 @@ class CacheStats:
     host_size: int
     node_count: int
     bytes_used: int
-    """By the cache's own books, not by the KV. An estimate: no allocator overhead, and no saving from packed slots."""
+    """By the cache's own data structures. An estimate, without allocator overhead or the saving from packed slots."""
 
     @property
     def hit_rate(self) -> float:

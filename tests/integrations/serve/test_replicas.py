@@ -35,7 +35,8 @@ async def until_connected(is_connected, fronts):
 
 
 def turns(topic, count):
-    return [f"{topic}, turn {turn}. " * 300 for turn in range(count)]
+    """Mostly the first, or a worker that seems faster on a busy machine would rightly get the conversation."""
+    return [f"{topic}, turn {turn}. " * (30 if turn else 1500) for turn in range(count)]
 
 
 def homes_of(fleet, topic):
