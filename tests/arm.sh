@@ -37,6 +37,6 @@ tar -c --exclude='*.so' --exclude=__pycache__ radixlib tests docs benchmarks set
     tar -x -C "$arm/tree"
 cd "$arm/tree"
 CC=aarch64-linux-gnu-gcc LDSHARED="aarch64-linux-gnu-gcc -shared" SETUPTOOLS_EXT_SUFFIX=.cpython-311-aarch64-linux-gnu.so \
-    CFLAGS="-I$root/usr/include/python3.11 -I$packages/numpy/_core/include -idirafter $root/usr/include" \
+    CFLAGS="-I$root/usr/include/python3.11 -I$packages/numpy/_core/include -idirafter $root/usr/include ${CFLAGS:-}" \
     "$HOST_PYTHON" setup.py --quiet build_ext --inplace
 exec "$arm/python" -m pytest -p no:cacheprovider "$@"
