@@ -47,7 +47,7 @@ def draw_chart(records: list[dict]) -> Figure:
         middle = ((cost * peer_cost) ** 0.5, place)
         ratio = f"{figure(record['score'])}x"
         axes.annotate(ratio, middle, (0, 6), textcoords="offset points", ha="center", color=_INK, weight="bold")
-    labels = [f"{record['label']}\nagainst {record['against'].replace('`', '')}" for record in records]
+    labels = [f"{record['label']}\nagainst {record['against']}".replace("`", "") for record in records]
     axes.set_yticks(places, labels, fontsize=9)
     axes.set(xscale="log", xlabel="Mean time per request or call, µs (log scale)", ylim=(len(records) - 0.5, -0.8))
     axes.xaxis.set_major_formatter("{x:,g}")
