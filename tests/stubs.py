@@ -38,7 +38,8 @@ def write_docstrings(stub):
         quoted = [indent + line if line else "" for line in f'"""{doc}"""'.splitlines()]
         if isinstance(first, ast.Expr):  # the old docstring, or `...`
             before = lines[first.lineno - 1][: first.col_offset].rstrip()
-            lines[first.lineno - 1 : first.end_lineno] = [before, *quoted] if before else quoted
+            comment = lines[first.end_lineno - 1][first.end_col_offset :]
+            lines[first.lineno - 1 : first.end_lineno] = [before + comment, *quoted] if before else quoted
         else:
             start = min(each.lineno for each in [first, *getattr(first, "decorator_list", [])]) - 1
             lines[start:start] = quoted

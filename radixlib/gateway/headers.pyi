@@ -5,7 +5,7 @@ _Name = TypeVar("_Name", bound=str | bytes)
 _Value = TypeVar("_Value")
 
 @overload
-def forwardable_headers(headers: dict[_Name, _Value]) -> dict[_Name, _Value]:
+def forwardable_headers(headers: dict[_Name, _Value]) -> dict[_Name, _Value]:  # type: ignore[overload-overlap]
     """The headers of a request or response without those that concern only one connection.
 
     Drops the hop-by-hop headers, all that `Connection` names, and `Host` and `Content-Length`, which the next sender
