@@ -62,7 +62,7 @@ class Soak:
 
     async def request(self, number: int) -> str:
         draw = self.random.random
-        text = f"{number % TOPICS} " * 700 + f"{number} " * 100
+        text = f"{number % TOPICS} " * 2100 + f"{number} " * 100  # the queue names a prompt by its first 7/8
         path, body = self.random.choice(
             [
                 ("/v1/chat/completions", {"messages": [{"role": "user", "content": text}]}),
