@@ -4,6 +4,7 @@ import math
 import socket
 import threading
 import time
+from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from typing import Any, Self
 
@@ -222,21 +223,23 @@ class EventSubscriber:
 
     def _close_retired(self) -> None:
         if self._retired:
-            for feed in self._retired:
-                feed.close()
-            for inlet in {feed.inlet for feed in self._retired} - {feed.inlet for feed in self._feeds.values()}:
-                inlet.close()
+            _close_feeds(self._retired, staying=self._feeds.values())
             self._retired.clear()
 
     def _shut_down(self) -> None:
         with self._lock:
             self._closed = True
             self._close_retired()
-            for feed in self._feeds.values():
-                feed.close()
-            for inlet in {feed.inlet for feed in self._feeds.values()}:
-                inlet.close()
+            _close_feeds(self._feeds.values())
             self._wake_reader.close()
             self._wake_writer.close()
             if self._owns_context:
                 self._context.term()
+
+
+def _close_feeds(feeds: Collection[Feed], staying: Collection[Feed] = ()) -> None:
+    """With their inlets, except those that a feed which is `staying` shares."""
+    for feed in feeds:
+        feed.close()
+    for inlet in {feed.inlet for feed in feeds} - {feed.inlet for feed in staying}:
+        inlet.close()
