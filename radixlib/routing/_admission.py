@@ -80,10 +80,11 @@ class Admission:
             turn.is_admitted
             or self._is_small(turn)
             or self._conversations.continuing_share < MOSTLY_CONTINUING
-            or self._waste(now) < NEGLIGIBLE
+            or (waste := self._waste(now)) < NEGLIGIBLE
         ):
             return candidates
         typical, stale_before = self._conversations.typical_tokens, now - self._conversations.longest_pause
+        fill, expected = math.pow(TOLERATED / waste, RESPONSE), max(turn.num_tokens, typical)
         growth: Counter[Worker] = Counter()  # that short conversations still have before them
         for running, worker in self._running.items():
             if running.num_tokens < typical and running.sent_at >= stale_before:
@@ -94,8 +95,8 @@ class Admission:
             if worker.capacity is None:
                 return True
             held, stale = self._router._held_and_unused(worker, stale_before, worker.capacity)
-            room = worker.capacity * math.pow(TOLERATED / self._waste(now), RESPONSE)
-            return held - stale + growth[worker] + min(max(turn.num_tokens, typical) - candidate.matched, room) <= room
+            room = worker.capacity * fill
+            return held - stale + growth[worker] + min(expected - candidate.matched, room) <= room
 
         return list(filter(has_room, candidates))
 
