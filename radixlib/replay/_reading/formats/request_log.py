@@ -25,9 +25,8 @@ class RequestLog(Format):
             raise fields.OtherFormatError(f"the row has no prompt, but the fields {fields.show(list(row))}")
         if "call_type" in body and body.get("cache_hit") in (True, "True"):
             return  # LiteLLM answered from its own cache of responses, so no engine saw it
-        if ("delay" in row and "session_id" in row) or isinstance(
-            row.get("payload"), dict
-        ):  # aiperf's rows of whole bodies
+        is_aiperfs = ("delay" in row and "session_id" in row) or isinstance(row.get("payload"), dict)
+        if is_aiperfs:
             self.time_unit = "ms"
         for request in request_logs.requests_of(body, fields.time_of(body, request_logs.TIME_FIELDS)):
             response_id = request_logs.response_of(body).get("id")
