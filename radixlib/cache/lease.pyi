@@ -38,8 +38,8 @@ class Lease:
     def commit(self, n: int, *, checkpoint: bool = False) -> Slots:
         """The first `n` tokens have their KV, so their whole pages become shareable.
 
-        Where another request stored the same page first, its slot replaces this one's. Returns the positions in
-        `slots` that changed so: none with `stable_slots`, where the lease keeps its own copy.
+        Returns the positions in `slots` that changed. That is none unless the manager has `stable_slots=False`: then
+        a page that another request stored first takes that request's slot.
 
         `checkpoint=True` says that `state` stands exactly after token `n`, the end of a page. The cache keeps that
         slot as `source_state`, and the lease gets a new `state`.
@@ -52,9 +52,9 @@ class Lease:
         Raises `CapacityError` unless `headroom` tokens stay available afterwards.
         """
     def truncate(self, n: int) -> None:
-        """Roll back to `n` tokens, and free the room after them. What is committed cannot be rolled back.
+        """Roll back to `n` tokens, and give up the room after them. What is committed cannot be rolled back.
 
-        With `stable_slots` the pages stay in `slots`, and the lease grows into them again.
+        The pages stay in `slots`, and the lease grows into them again. With `stable_slots=False` they are freed.
         """
     def release(self, outcome: Outcome | None = None, *, answer_len: int | None = None, finished: bool = True) -> None:
         """Unlock the shared pages and free the rest, unless a session keeps them. A second release does nothing.

@@ -75,8 +75,8 @@ cdef class Lease:
     def commit(self, n, *, checkpoint=False):
         """The first `n` tokens have their KV, so their whole pages become shareable.
 
-        Where another request stored the same page first, its slot replaces this one's. Returns the positions in
-        `slots` that changed so: none with `stable_slots`, where the lease keeps its own copy.
+        Returns the positions in `slots` that changed. That is none unless the manager has `stable_slots=False`: then
+        a page that another request stored first takes that request's slot.
 
         `checkpoint=True` says that `state` stands exactly after token `n`, the end of a page. The cache keeps that
         slot as `source_state`, and the lease gets a new `state`.
@@ -117,9 +117,9 @@ cdef class Lease:
             allocation.cache.leave()
 
     def truncate(self, n):
-        """Roll back to `n` tokens, and free the room after them. What is committed cannot be rolled back.
+        """Roll back to `n` tokens, and give up the room after them. What is committed cannot be rolled back.
 
-        With `stable_slots` the pages stay in `slots`, and the lease grows into them again.
+        The pages stay in `slots`, and the lease grows into them again. With `stable_slots=False` they are freed.
         """
         cdef Py_ssize_t count = check_int(n, "n")
         cdef Allocation allocation = enter(self)

@@ -14,8 +14,8 @@ from radixlib.events import KVEvent
 class CacheManager:
     """A prefix cache over `capacity` tokens of KV, in consecutive slots from `first_slot`.
 
-    With `stable_slots`, a slot that a lease was given stays in its place until the release, as an engine with
-    append-only block tables needs.
+    A slot that a lease was given stays in its place until the release, so a block table is only ever appended to.
+    `stable_slots=False` saves the memory of duplicate pages, for an engine that rewrites what `commit` has changed.
 
     The other options are those of `RadixCache`. A window needs `window_capacity` (tokens), and recurrent state
     needs `state_capacity` (states); those pools number their slots from `first_slot` too.
@@ -34,7 +34,7 @@ class CacheManager:
         host: HostTier | None = None,
         sharing: bool = True,
         events: bool = False,
-        stable_slots: bool = False,
+        stable_slots: bool = True,
     ) -> None: ...
     def acquire(
         self,

@@ -24,11 +24,11 @@ cdef struct Vacancies:
 
 cdef class CacheManager:
     """CacheManager(capacity, page_size=1, eviction='lru', first_slot=0, *, window=None, window_capacity=None, \
-recurrent=False, state_capacity=None, host=None, sharing=True, events=False, stable_slots=False)\n--\n
+recurrent=False, state_capacity=None, host=None, sharing=True, events=False, stable_slots=True)\n--\n
     A prefix cache over `capacity` tokens of KV, in consecutive slots from `first_slot`.
 
-    With `stable_slots`, a slot that a lease was given stays in its place until the release, as an engine with
-    append-only block tables needs.
+    A slot that a lease was given stays in its place until the release, so a block table is only ever appended to.
+    `stable_slots=False` saves the memory of duplicate pages, for an engine that rewrites what `commit` has changed.
 
     The other options are those of `RadixCache`. A window needs `window_capacity` (tokens), and recurrent state
     needs `state_capacity` (states); those pools number their slots from `first_slot` too.
@@ -39,7 +39,7 @@ recurrent=False, state_capacity=None, host=None, sharing=True, events=False, sta
     cdef object __weakref__
 
     def __init__(self, capacity, page_size=1, eviction="lru", first_slot=0, *, window=None, window_capacity=None,
-                 recurrent=False, state_capacity=None, host=None, sharing=True, events=False, stable_slots=False):
+                 recurrent=False, state_capacity=None, host=None, sharing=True, events=False, stable_slots=True):
         cdef LayeredCache cache = LayeredCache(page_size, eviction, window, recurrent, host, sharing, events)
         cdef Store store = cache.store
         cdef Py_ssize_t first = check_int(first_slot, "first_slot", 0, INT32_MAX)

@@ -25,7 +25,7 @@ def test_a_lease_leaves_a_token_to_compute_and_obeys_max_cached():
 
 
 def test_only_committed_pages_are_shared_and_duplicates_are_swapped():
-    manager = CacheManager(64, page_size=2)
+    manager = CacheManager(64, page_size=2, stable_slots=False)
     with manager.acquire(range(7)) as first, manager.acquire(range(7)) as second:
         assert second.cached_len == 0
         first.commit(5)
@@ -127,8 +127,9 @@ def test_committing_page_by_page_makes_no_long_chain(kind, policy):
 @pytest.mark.parametrize("host_size", [50, 1000])
 @pytest.mark.parametrize("kind", SHARING_KINDS, ids=str)
 def test_nor_do_slow_transfers_a_full_host_or_requests_that_decode_alike(kind, host_size, twins, transfers_take):
-    manager = kind.manager(1000, host_size=host_size)
-    assert decode(manager, [manager.acquire([0]) for _ in range(twins)], transfers_take) <= 12 + transfers_take
+    for options in {"capacity": 1000, "stable_slots": False}, {"capacity": 1300}:  # each twin keeps its own pages
+        manager = kind.manager(host_size=host_size, **options)
+        assert decode(manager, [manager.acquire([0]) for _ in range(twins)], transfers_take) <= 12 + transfers_take
 
 
 @pytest.mark.parametrize("kind", SHARING_KINDS, ids=str)

@@ -1,4 +1,4 @@
-"""A manager for engines whose block tables are append-only."""
+"""By default, a lease's block table is append-only."""
 
 import pytest
 
@@ -7,7 +7,7 @@ from tests.cache.kinds import SHARING_KINDS, settle
 
 
 def test_a_duplicate_stays_the_leases_own_while_its_later_pages_are_shared():
-    manager = CacheManager(64, 4, stable_slots=True)
+    manager = CacheManager(64, 4)
     first, second = manager.acquire(range(8)), manager.acquire(range(12))
     table = second.slots.tolist()
     first.commit(8)
@@ -22,7 +22,7 @@ def test_a_duplicate_stays_the_leases_own_while_its_later_pages_are_shared():
 
 
 def test_truncate_keeps_the_pages():
-    with CacheManager(64, 4, stable_slots=True).acquire(range(4), lookahead=8) as lease:
+    with CacheManager(64, 4).acquire(range(4), lookahead=8) as lease:
         table = lease.slots.tolist()
         lease.truncate(4)
         assert (lease.room, lease.slots.tolist()) == (4, table)
@@ -33,7 +33,7 @@ def test_truncate_keeps_the_pages():
 @pytest.mark.parametrize("length", [8, 300])
 def test_a_request_that_fits_is_not_refused_for_its_own_duplicates(kind, length):
     """Prompt logprobs recompute a cached prompt. Both copies together would fill the pool."""
-    manager = kind.manager(2 * length, host_size=4 * length, stable_slots=True)
+    manager = kind.manager(2 * length, host_size=4 * length)
     for _ in range(2):
         settle(manager)
         with manager.acquire(range(length), max_cached=0) as lease:
@@ -48,7 +48,7 @@ def test_a_request_that_fits_is_not_refused_for_its_own_duplicates(kind, length)
 
 
 def test_nor_when_it_recomputes_in_chunks():
-    manager = CacheManager(160, 4, stable_slots=True)
+    manager = CacheManager(160, 4)
     for _ in range(2):
         with manager.acquire(range(150), max_cached=0, allocate=16) as lease:
             table = lease.slots.tolist()
@@ -60,7 +60,7 @@ def test_nor_when_it_recomputes_in_chunks():
 
 
 def test_nor_for_its_duplicates_of_window_kv():
-    manager = CacheManager(64, window=4, window_capacity=8, stable_slots=True)
+    manager = CacheManager(64, window=4, window_capacity=8)
     for _ in range(2):
         with manager.acquire(range(4), max_cached=0) as lease:
             table = lease.window_slots.tolist()
@@ -71,7 +71,7 @@ def test_nor_for_its_duplicates_of_window_kv():
 
 
 def test_a_refusal_leaves_both_copies():
-    manager = CacheManager(16, stable_slots=True)
+    manager = CacheManager(16)
     with manager.acquire(range(8)) as first:
         first.commit(8)
     with manager.acquire(range(8), max_cached=0) as second:
@@ -82,7 +82,7 @@ def test_a_refusal_leaves_both_copies():
 
 
 def test_a_page_that_another_lease_reads_keeps_its_slot():
-    manager = CacheManager(16, stable_slots=True)
+    manager = CacheManager(16)
     with manager.acquire(range(8)) as first, manager.acquire(range(8)) as second:
         first.commit(8)
         second.commit(8)
@@ -93,7 +93,7 @@ def test_a_page_that_another_lease_reads_keeps_its_slot():
 
 
 def test_a_session_goes_on_from_the_trees_pages():
-    manager = CacheManager(64, 4, stable_slots=True)
+    manager = CacheManager(64, 4)
     with manager.acquire(range(10)) as first, manager.acquire(range(10), session="s") as second:
         first.commit(10)
         second.commit(10)

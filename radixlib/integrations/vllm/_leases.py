@@ -61,7 +61,6 @@ class LeaseManager:
             first_slot=1,
             sharing=bool(stock.enable_caching),
             events=bool(stock.enable_kv_cache_events),
-            stable_slots=True,
         )
         self._events = EventTranslator(self.manager, stock.block_pool) if stock.enable_kv_cache_events else None
         self._running: dict[str, _Running] = {}

@@ -150,7 +150,7 @@ def test_steps_may_overlap_as_with_pipeline_parallelism(manager):
 @both_schedulers
 def test_the_worker_reads_a_wrong_page_without_stable_slots(is_async, monkeypatch):
     unstable = functools.partial(CacheManager, stable_slots=False)
-    monkeypatch.setattr(_leases, "CacheManager", lambda *args, stable_slots, **options: unstable(*args, **options))
+    monkeypatch.setattr(_leases, "CacheManager", unstable)
     with pytest.raises(WrongPage):
         play(start("leases", is_async), seed=f"plain{is_async}", count=300)
 
