@@ -11,7 +11,9 @@ from benchmarks.measure import machine
 from benchmarks.report import figure
 from benchmarks.workloads import router_workload
 from radixlib import Router
-from radixlib.integrations.redis_sync import _client, _Reader, _Sender
+from radixlib.integrations.redis_sync import _client
+from radixlib.integrations.redis_sync._store import Store
+from radixlib.integrations.redis_sync._stream import Reader, Sender
 from tests.integrations.redis_server import RedisServer
 
 WORKERS, CAPACITY = 8, 1_000_000
@@ -81,7 +83,8 @@ def stream_costs(server: RedisServer, routers: int, rate: int) -> list[str]:
 
     server.client.flushall()
     client, fleet = _client(server.url), [new_router(replica=str(number)) for number in range(routers)]
-    senders, reader = [_Sender(router, client, "key") for router in fleet], _Reader(fleet[0], client, "key")
+    store = Store(client, "key")
+    senders, reader = [Sender(router, store) for router in fleet], Reader(fleet[0], store)
     sending, reading = Meter(), Meter()
     storing, serving, asking = (Meter(redis_seconds) for _ in range(3))
     prompts, turns = itertools.cycle(router_workload().arrays()), itertools.cycle(fleet)

@@ -73,6 +73,11 @@ def matches(router, prompt, **request):
     return {row.worker.url: row.matched for row in router.explain(prompt, **request) if row.matched}
 
 
+def in_blocks(matched):
+    """What is left of exact matches in the whole blocks that replicas tell each other of."""
+    return {url: length // 64 * 64 for url, length in matched.items() if length >= 64}
+
+
 def scores(router, prompt=(), **request):
     return {row.worker.url: row.score for row in router.explain(prompt, **request)}
 

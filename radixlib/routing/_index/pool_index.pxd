@@ -15,7 +15,7 @@ cdef class PoolIndex:
     cdef Copies event_copies
     cdef SentIndex sent            # None if the policy needs no index
     cdef AnnouncedIndex announced  # None until a worker publishes events
-    cdef int64_t block_size        # of `sent`; 0 for none
+    cdef int64_t block_size        # that the policy asked for; 0 for none
     cdef int64_t max_size          # as the policy set it; -1 leaves it to the workers' capacities
     cdef dict capacities           # by slot, in tokens; 0 where unknown
     cdef int64_t total_capacity
@@ -32,6 +32,7 @@ cdef class PoolIndex:
 
     # A change of policy takes two steps, of which only the first can fail. An index with the right block size is kept.
     cdef SentIndex sent_for(self, int64_t block_size)
+    cdef SentIndex new_sent(self, int64_t block_size)
     cdef void adopt(self, SentIndex sent, int64_t block_size, int64_t max_size) noexcept
 
     cdef int add_worker(self, int32_t slot, int64_t capacity) except -1

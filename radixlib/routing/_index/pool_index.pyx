@@ -28,8 +28,9 @@ cdef class PoolIndex:
     cdef SentIndex sent_for(self, int64_t block_size):
         if block_size == self.block_size:
             return self.sent
-        if block_size == 0:
-            return None
+        return self.new_sent(block_size) if block_size else None
+
+    cdef SentIndex new_sent(self, int64_t block_size):
         cdef SentIndex sent = SentIndex(block_size, self.chars_per_token)
         sent.last_stamp = self.last_stamp  # open routes' placements were in another index
         for slot, capacity in self.capacities.items():

@@ -31,6 +31,8 @@ cdef class Symbols:
     cdef Py_ssize_t capacity
 
     cdef int encode(self, Prompt prompt) except -1
+    # The prompt that `exact` has in blocks of 1. These symbols must be in larger blocks.
+    cdef int encode_exact(self, Symbols exact) except -1
     # Makes `data` room for `count` symbols, for the caller to fill in.
     cdef uint32_t* blank(self, Py_ssize_t count, bint is_text) except NULL
 

@@ -55,28 +55,18 @@ cdef class Symbols:
         deallocate(self.scratch)
 
     cdef int encode(self, Prompt prompt) except -1:
-        self.is_text = prompt.text is not None
-        self.count = self.depth_within(prompt.length, self.is_text)
+        cdef str text = prompt.text
         if self.width == 1:
-            if self.is_text:
-                prompt.ids.read_text(prompt.text)
-            self.data = prompt.ids.data
+            if text is not None:
+                prompt.ids.read_text(text)
+            self.data, self.count, self.is_text = prompt.ids.data, prompt.length, text is not None
             return 0
+        if text is None:
+            return encode_blocks(self, prompt.ids.data, 4, prompt.length, False)
+        return encode_blocks(self, PyUnicode_DATA(text), PyUnicode_KIND(text), prompt.length, True)
 
-        cdef Py_ssize_t block = self.blocks[self.is_text], head = min(block, prompt.length), i
-        cdef const uint32_t* tokens = prompt.ids.data
-        # Wide text is narrowed behind the symbols, a block at a time.
-        make_room(self, self.count + head // 4 + 1)
-        cdef uint64_t* symbols = self.scratch
-        self.data = <uint32_t*>symbols
-        if self.is_text:
-            encode_text(prompt.text, head, self.count - head, symbols, symbols + self.count)
-        else:
-            for i in range(head):
-                symbols[i] = tokens[i]
-            if self.count > head:
-                digest_blocks(tokens + head, 4 * block, self.count - head, symbols + head)
-        return 0
+    cdef int encode_exact(self, Symbols exact) except -1:
+        return encode_blocks(self, exact.data, 4, exact.count, exact.is_text)
 
     cdef uint32_t* blank(self, Py_ssize_t count, bint is_text) except NULL:
         make_room(self, count + 1)
@@ -93,19 +83,27 @@ cdef int make_room(Symbols symbols, Py_ssize_t count) except -1:
     return 0
 
 
-cdef void encode_text(str text, Py_ssize_t block, Py_ssize_t digests, uint64_t* symbols, void* spare) noexcept:
-    cdef const uint8_t* characters = <uint8_t*>PyUnicode_DATA(text)
-    cdef int kind = PyUnicode_KIND(text)
-    cdef Py_ssize_t i
+cdef int encode_blocks(Symbols symbols, const void* units, int kind, Py_ssize_t length, bint is_text) except -1:
+    """`units` are tokens or characters of `kind` bytes each."""
+    cdef Py_ssize_t block = symbols.blocks[is_text], head = min(block, length), i
+    cdef Py_ssize_t count = symbols.depth_within(length, is_text)
+    # Wide text is narrowed behind the symbols, a block at a time.
+    make_room(symbols, count + head // 4 + 1)
+    cdef uint64_t* target = symbols.scratch
+    cdef const uint8_t* source = <const uint8_t*>units
+    symbols.data, symbols.count, symbols.is_text = <uint32_t*>target, count, is_text
     if kind == 1:
-        for i in range(block):
-            symbols[i] = characters[i]
-        digest_blocks(characters + block, block, digests, symbols + block)
-        return
-    for i in range(block):
-        symbols[i] = (<uint16_t*>characters)[i] if kind == 2 else (<uint32_t*>characters)[i]
-    for i in range(digests):
-        symbols[block + i] = digest_wide_block(characters + (i + 1) * block * kind, kind, block, spare)
+        for i in range(head):
+            target[i] = source[i]
+    else:
+        for i in range(head):
+            target[i] = (<const uint16_t*>source)[i] if kind == 2 else (<const uint32_t*>source)[i]
+    if is_text and kind > 1:
+        for i in range(count - head):
+            target[head + i] = digest_wide_block(source + (i + 1) * block * kind, kind, block, target + count)
+    elif count > head:
+        digest_blocks(source + head * kind, block * kind, count - head, target + head)
+    return 0
 
 
 cdef uint64_t digest_wide_block(const void* characters, int kind, size_t count, void* spare) noexcept:

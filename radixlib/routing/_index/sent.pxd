@@ -7,6 +7,10 @@ from radixlib.routing._index.holdings cimport Holding, HoldingId, Holdings, Matc
 from radixlib.routing._index.prompts cimport Symbols
 
 
+cdef enum:
+    SHARED_BLOCK_SIZE = 64  # the tokens in a block of what an exact index tells others
+
+
 # What was sent to which holder, a small int. It has no mutex of its own. Lengths are in tokens or characters.
 # A call frees only so many holdings, and later calls go on with the rest, so a bound may be passed for a while.
 @cython.final
@@ -14,6 +18,7 @@ cdef class SentIndex:
     cdef Tree tree
     cdef Holdings holdings
     cdef Symbols symbols
+    cdef Symbols shared       # the form in which a prompt may leave the router: `symbols`, unless those are exact
     cdef Heap by_age          # holders, each under a stamp that is no newer than its oldest holding
     cdef int64_t size         # a shared prefix counted once
     cdef int64_t max_size
@@ -32,6 +37,8 @@ cdef class SentIndex:
 
     # Finds the prompt that `symbols` holds. Text and tokens must not share a `space`.
     cdef int locate(self, object space) except -1
+    # That prompt as `shared`.
+    cdef Symbols to_share(self)
     # The next three are about the prompt last located, and are good until the index changes.
     cdef int64_t matched(self, int32_t holder) noexcept
     cdef void collect(self, Matches matches) noexcept

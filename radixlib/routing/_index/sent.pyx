@@ -28,7 +28,9 @@ cdef double LEAST_OVERHEAD = 16 << 20
 @cython.final
 cdef class SentIndex:
     def __cinit__(self, int64_t block_size, double chars_per_token):
-        self.symbols = Symbols(block_size, 1 if block_size == 1 else max(1, llround(block_size * chars_per_token)))
+        cdef int64_t shared_size = block_size if block_size > 1 else SHARED_BLOCK_SIZE
+        self.shared = Symbols(shared_size, max(1, llround(shared_size * chars_per_token)))
+        self.symbols = self.shared if block_size > 1 else Symbols(1, 1)
         self.holdings = Holdings(self.symbols.width)
         self.tree = self.holdings.tree
         self.by_age = Heap()
@@ -57,6 +59,11 @@ cdef class SentIndex:
         self.space, self.trusts_all = space, self.symbols.is_text
         self.reached = self.tree.descend(ROOT, space, self.symbols.data, self.symbols.count)
         return 0
+
+    cdef Symbols to_share(self):
+        if self.shared is not self.symbols:
+            self.shared.encode_exact(self.symbols)
+        return self.shared
 
     cdef int64_t matched(self, int32_t holder) noexcept:
         cdef NodeId node = self.reached.node

@@ -55,7 +55,7 @@ cdef class Journal(Recorder):
             if sent is None or not sent.symbols.count:
                 record = <Start*>self.writer.add(START, sizeof(Start))
             else:
-                record = <Start*>self.writer.add_with_prompt(START, sizeof(Start), sent.symbols, sent.space)
+                record = <Start*>self.writer.add_with_prompt(START, sizeof(Start), sent.to_share(), sent.space)
             record.route = route
             if keys is not None and keys.latest is not None:
                 self.writer.add_sticky_key(keys.latest, charge.started)

@@ -122,7 +122,7 @@ cdef class Peers(Deferred):
             return False
         sent.locate(prompt.space if prompt.space else None)
         index.seals_openings, index.matched_elsewhere = True, False
-        index.has_short_openings |= prompt.count < prompt.block
+        index.has_short_openings |= sent.symbols.count < sent.symbols.blocks[sent.symbols.is_text]
         return True
 
 

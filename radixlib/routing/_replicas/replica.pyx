@@ -13,19 +13,23 @@ from radixlib.routing._fleet.guard cimport process_token
 from radixlib.routing._fleet.pool cimport Pool
 from radixlib.routing._fleet.sticky_keys cimport Assignment, StickyKeys
 from radixlib.routing._fleet.worker cimport Worker, check_name, check_url
+from radixlib.routing._index.pool_index cimport PoolIndex
 from radixlib.routing._index.prompts cimport digest_text
-from radixlib.routing._index.sent cimport SentIndex
+from radixlib.routing._index.sent cimport SHARED_BLOCK_SIZE, SentIndex
 from radixlib.routing._replicas.journal cimport Journal
 from radixlib.routing._replicas.peers cimport Peer, Peers
-from radixlib.routing._replicas.snapshot cimport snapshot_of
+from radixlib.routing._replicas.snapshot cimport prompts_of, snapshot_of
 from radixlib.routing._replicas.wire cimport (
     HELD,
     NAME,
+    START,
     STICKY_KEY,
     BatchHead,
     Held,
     Name,
+    PromptHead,
     RecordHead,
+    Start,
     StickyKey,
     check_updates,
 )
@@ -149,7 +153,10 @@ cdef int apply_batch(Replica replica, const BatchHead* batch) except -1:
     while place < <const char*>batch + batch.size:
         record = <const RecordHead*>place
         place += record.size
+        if record.kind == START and record.detail:
+            ready_index(replica, (<const Start*>record).route.worker, <const PromptHead*>(<const Start*>record + 1))
         if record.kind == HELD:
+            ready_index(replica, (<const Held*>record).worker, <const PromptHead*>(<const Held*>record + 1))
             restore_prompt(replica, <const Held*>record)
         elif record.kind == STICKY_KEY:
             adopt_key(replica.fleet, <const StickyKey*>record, peer is None)
@@ -158,6 +165,21 @@ cdef int apply_batch(Replica replica, const BatchHead* batch) except -1:
         elif peer is not None:
             replica.peers.apply(peer, batch, record)
     return 0
+
+
+cdef int ready_index(Replica replica, uint64_t worker_digest, const PromptHead* prompt) except -1:
+    """Digests cannot enter an exact index. So the first that come turn it into one of blocks, with what it holds."""
+    cdef Worker worker = replica.fleet.by_digest.get(worker_digest)
+    if worker is None:
+        return 0
+    cdef PoolIndex index = (<Pool>worker.pool).index
+    if index.sent is None or index.sent.shared is index.sent.symbols:
+        return 0
+    if prompt.block != index.sent.shared.blocks[prompt.space & 1]:
+        return 0
+    cdef bytes held = prompts_of(<Pool>worker.pool)
+    index.adopt(index.new_sent(SHARED_BLOCK_SIZE), index.block_size, index.max_size)
+    return apply_batch(replica, <const BatchHead*><const char*>held)
 
 
 cdef int restore_prompt(Replica replica, const Held* record) except -1:

@@ -2,12 +2,11 @@
 
 from itertools import islice
 
-from libc.stdint cimport int32_t, uint32_t
+from libc.stdint cimport SIZE_MAX, int32_t, uint32_t
 from libc.string cimport memcpy
 
 from radixlib._core.heap cimport Heap
 from radixlib._core.tree cimport NO_NODE, ROOT, NodeId, TreeNode
-from radixlib.routing._fleet.pool cimport Pool
 from radixlib.routing._fleet.sticky_keys cimport Assignment
 from radixlib.routing._fleet.worker cimport Worker
 from radixlib.routing._index.holdings cimport Holding, HoldingId
@@ -31,6 +30,12 @@ cdef bytes snapshot_of(Fleet fleet, object names, size_t max_bytes):
         pool = pools[done]
         if pool.index.sent is not None:
             write_prompts(writer, pool, writer.size + (room - writer.size) // (len(pools) - done))
+    return writer.finish(0, 0, 0)
+
+
+cdef bytes prompts_of(Pool pool):
+    cdef Writer writer = Writer()
+    write_prompts(writer, pool, SIZE_MAX)
     return writer.finish(0, 0, 0)
 
 
@@ -63,7 +68,7 @@ cdef int write_prompts(Writer writer, Pool pool, size_t end) except -1:
         if is_live(sent, holding) and ends_a_prompt(sent, holding):
             spell(sent, &records[holding])
             start, space = writer.size, sent.tree.namespace_of(records[holding].node)
-            held = <Held*>writer.add_with_prompt(HELD, sizeof(Held), sent.symbols, space)
+            held = <Held*>writer.add_with_prompt(HELD, sizeof(Held), sent.to_share(), space)
             held.worker, held.age = pool.at(holder).digest, as_seconds(pool.guard.now - records[holding].used_at)
             if writer.size > end:
                 writer.size = start
@@ -84,7 +89,7 @@ cdef inline bint ends_a_prompt(SentIndex sent, HoldingId holding) noexcept:
     if record.older and is_live(sent, record.older) and sent.holdings.above(record.older) == holding:
         return False
     # Where prompts part within their first block, digests of ever longer prefixes would spell them out.
-    cdef bint is_opening = record.depth < sent.symbols.blocks[sent.holdings.at(record.node).is_text]
+    cdef bint is_opening = record.depth < sent.shared.blocks[sent.holdings.at(record.node).is_text]
     return not is_opening or sent.tree.at(record.node).first_child == NO_NODE
 
 

@@ -100,7 +100,7 @@ cdef struct Name:
     uint64_t worker
 
 
-# Without blocks, the tokens or characters follow, padded. With them, the opening's digest does, and each later block's.
+# The opening's digest follows, and each later block's. Stored records may have no blocks, and the prompt itself, padded.
 cdef struct PromptHead:
     uint64_t space  # a digest of the model and the namespace, whose lowest bit is set for text
     uint32_t block  # in tokens or characters; 0 for no blocks
@@ -116,7 +116,7 @@ cdef class Writer:
 
     # A record that is zero apart from its head. The pointer lasts until the next one is added.
     cdef void* add(self, Kind kind, size_t size) except NULL
-    # The same, followed by the prompt in `symbols`.
+    # The same, followed by the digests of the prompt in `symbols`, which must be in blocks.
     cdef void* add_with_prompt(self, Kind kind, size_t size, Symbols symbols, object space) except NULL
     cdef int add_sticky_key(self, Assignment assignment, double now) except -1
     cdef int add_name(self, uint64_t name, uint64_t worker) except -1
@@ -126,7 +126,7 @@ cdef class Writer:
 
 # Raises `UpdateError` unless `updates` is a row of whole batches, which can then be read without further checks.
 cdef int check_updates(bytes updates) except -1
-# Puts the prompt of a checked record into `symbols`, unless it was cut into blocks of another size.
+# Puts the prompt of a checked record into `symbols`, unless it was cut into blocks that they do not have.
 cdef bint read_prompt(const PromptHead* prompt, int symbol_bytes, Symbols symbols) except -1
 
 

@@ -6,7 +6,7 @@ from libc.math cimport INFINITY
 from libc.string cimport memcmp, memcpy, memmove, memset
 
 from radixlib._core.ids cimport MAX_LENGTH
-from radixlib._core.kernels cimport digest_blocks, narrow_text, widen_words
+from radixlib._core.kernels cimport digest_blocks, widen_words
 from radixlib._core.memory cimport deallocate, reallocate
 from radixlib.routing._index.openings cimport opening_digest, seal
 
@@ -35,13 +35,15 @@ cdef class Writer:
 
     cdef void* add_with_prompt(self, Kind kind, size_t size, Symbols symbols, object space) except NULL:
         cdef uint32_t count = min(symbols.count, <Py_ssize_t>MAX_SYMBOLS)
-        cdef PromptHead prompt = PromptHead(space or 0, block_of(symbols, symbols.is_text), count)
-        cdef size_t start = size + sizeof(PromptHead)
-        cdef char* record = make_room(self, start + 8 * count)
-        cdef int symbol_bytes = write_symbols(&prompt, symbols, record + start)
+        cdef PromptHead prompt = PromptHead(space or 0, symbols.blocks[symbols.is_text], count)
+        cdef char* record = make_room(self, size + prompt_size(&prompt, 8))
+        cdef uint64_t* digests = <uint64_t*>(record + size + sizeof(PromptHead))
         memset(record, 0, size)
+        (<RecordHead*>record)[0] = RecordHead(size + prompt_size(&prompt, 8), kind, 8, 0)
         (<PromptHead*>(record + size))[0] = prompt
-        (<RecordHead*>record)[0] = RecordHead(size + prompt_size(&prompt, symbol_bytes), kind, symbol_bytes, 0)
+        digests[0] = opening_digest(symbols)
+        if later_blocks(&prompt):
+            memcpy(digests + 1, <const uint64_t*>symbols.data + prompt.block, 8 * later_blocks(&prompt))
         self.size += (<RecordHead*>record).size
         return record
 
@@ -110,10 +112,6 @@ def with_checksum(bytes batch not None):
 # Prompts
 
 
-cdef inline uint32_t block_of(Symbols symbols, bint is_text) noexcept:
-    return symbols.blocks[is_text] if symbols.width > 1 else 0
-
-
 cdef inline size_t later_blocks(const PromptHead* prompt) noexcept:
     return prompt.count - min(prompt.count, prompt.block)
 
@@ -122,33 +120,27 @@ cdef inline size_t prompt_size(const PromptHead* prompt, int symbol_bytes) noexc
     return sizeof(PromptHead) + (8 + 8 * later_blocks(prompt) if prompt.block else padded(prompt.count * symbol_bytes))
 
 
-cdef int write_symbols(const PromptHead* prompt, Symbols symbols, char* target) noexcept:
-    """Returns the bytes in each. `target` has room for 8 each."""
-    if prompt.block:
-        (<uint64_t*>target)[0] = opening_digest(symbols)
-        if later_blocks(prompt):
-            memcpy(target + 8, <const uint64_t*>symbols.data + prompt.block, 8 * later_blocks(prompt))
-        return 8
-    cdef int symbol_bytes = narrow_text(symbols.data, 4, target, prompt.count)
-    cdef size_t size = prompt.count * symbol_bytes
-    if symbol_bytes == 4:
-        memcpy(target, symbols.data, size)
-    memset(target + size, 0, padded(size) - size)
-    return symbol_bytes
-
-
 cdef bint read_prompt(const PromptHead* prompt, int symbol_bytes, Symbols symbols) except -1:
     cdef bint is_text = prompt.space & 1
-    if prompt.block != block_of(symbols, is_text):
+    if not prompt.block:
+        read_exact(prompt, symbol_bytes, symbols)
+        return True
+    if symbols.width == 1 or prompt.block != symbols.blocks[is_text]:
         return False
-    cdef uint32_t* words = symbols.blank(prompt.count, is_text)
+    cdef uint64_t* target = <uint64_t*>symbols.blank(prompt.count, is_text)
     cdef const uint64_t* digests = <const uint64_t*>(prompt + 1)
-    if prompt.block:
-        seal(symbols, digests[0])
-        memcpy(<uint64_t*>words + prompt.count - later_blocks(prompt), digests + 1, 8 * later_blocks(prompt))
-    else:
-        widen_words(prompt + 1, symbol_bytes, words, prompt.count)
+    seal(symbols, digests[0])
+    memcpy(target + prompt.count - later_blocks(prompt), digests + 1, 8 * later_blocks(prompt))
     return True
+
+
+cdef int read_exact(const PromptHead* prompt, int symbol_bytes, Symbols symbols) except -1:
+    cdef Symbols exact = symbols if symbols.width == 1 else Symbols(1, 1)
+    widen_words(prompt + 1, symbol_bytes, exact.blank(prompt.count, prompt.space & 1), prompt.count)
+    if exact is not symbols:
+        symbols.encode_exact(exact)
+        seal(symbols, opening_digest(symbols))
+    return 0
 
 
 # Checking

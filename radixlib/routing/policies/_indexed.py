@@ -12,8 +12,9 @@ MAX_BLOCK_SIZE = 65536
 class IndexedPolicy(RoutingPolicy):
     """A policy that keeps an index of what it sent where.
 
-    `block_size` is in tokens; 1 matches exactly. `max_tree_size` bounds a pool's whole index, in tokens or characters.
-    Without it, each worker is bounded by its capacity, and those without one share 2**26.
+    `block_size` is in tokens. 1 matches exactly until the router takes in a replica's prompts or a snapshot, which come
+    in blocks of 64. `max_tree_size` bounds a pool's whole index, in tokens or characters. Without it, each worker is
+    bounded by its capacity, and those without one share 2**26.
     """
 
     block_size: int = 1

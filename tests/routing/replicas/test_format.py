@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from radixlib import RadixError, UpdateError
+from radixlib import RadixError, RoutingPolicy, UpdateError
 from radixlib.routing._replicas.wire import with_checksum
-from tests.routing.fleets import fleet, loads, matches, pick, tokens, warm
+from tests.routing.fleets import CACHE_AWARE, fleet, loads, matches, pick, tokens, warm
 from tests.test_docs import ROOT, samples_of
 
 # Written by `written`. Every later release must read these files, so never write them again.
@@ -53,23 +53,22 @@ def start(number=1, length=128, uncached=128, prompt=b"", detail=0):
     return record(1, struct.pack("<QQII", number, WORKER_A, length, uncached) + prompt, detail)
 
 
-@pytest.mark.parametrize("kind", POLICIES)
+@pytest.mark.parametrize(("kind", "reader"), list(itertools.product(POLICIES, repeat=2)))
 @pytest.mark.parametrize("part", ["updates", "snapshot"])
-def test_the_first_releases_bytes_are_read(kind, part):
-    router = fleet(POLICIES[kind])
+def test_the_first_releases_bytes_are_read(kind, reader, part):
+    router = fleet(POLICIES[reader], replica="reader")
     router.apply_updates((SAMPLES / f"format-1-{kind}.{part}").read_bytes())
     for url, prompt, request in PROMPTS:
         assert matches(router, prompt, **request) == {url: len(prompt) // (4 if isinstance(prompt, str) else 1)}
     assert (matches(router, tokens(2, 128)), matches(router, tokens(3, 128))) == ({}, {"b": 128})
     assert (loads(router), router.recall("resp_1")) == ({"a": 0, "b": part == "updates", "c": 0}, "c")
-    if kind == "blocks":
+    if kind == reader == "blocks":
         assert [pick(router, routing_key=f"user-{url}") for url in "cab"] == ["c", "a", "b"]
 
 
-@pytest.mark.parametrize("kind", POLICIES)
-def test_the_first_release_could_read_what_is_written_now(kind):
-    for part, now in zip(["updates", "snapshot"], written(kind), strict=True):
-        then = (SAMPLES / f"format-1-{kind}.{part}").read_bytes()
+def test_the_first_release_could_read_what_is_written_now():
+    for part, now in zip(["updates", "snapshot"], written("blocks"), strict=True):
+        then = (SAMPLES / f"format-1-blocks.{part}").read_bytes()
         assert (now[:8], now[16:32], now[40:]) == (then[:8], then[16:32], then[40:])  # the sender is drawn at random
 
 
@@ -94,11 +93,17 @@ def test_the_manual_gives_the_space_of_a_prompt(url, prompt, request_):
     assert struct.unpack_from("<Q", updates, 48 + 32) == (space,)
 
 
+class Own(RoutingPolicy):
+    def select(self, workers, request):
+        return workers[0]
+
+
+@pytest.mark.parametrize("policy", [POLICIES["blocks"], *CACHE_AWARE, Own()], ids=range(6))
 @pytest.mark.parametrize("length", [8, 100, 256, 1000])
 @pytest.mark.parametrize("is_text", [True, False])
 @pytest.mark.parametrize("name", ["secret", None])
-def test_no_part_of_a_prompt_is_in_the_clear(length, is_text, name):
-    router = fleet({"name": "manual", "fallback": "least_delay"}, ["http://secret"], replica=name)
+def test_no_part_of_a_prompt_is_in_the_clear(policy, length, is_text, name):
+    router = fleet(policy, ["http://secret"], replica=name)
     symbols = random.Random(0).choices(range(97, 123), k=length)
     prompt = bytes(symbols).decode() if is_text else symbols
     warm(router, "http://secret", prompt, model="secret", namespace="secret", routing_key="secret", adapter="secret")
@@ -109,6 +114,16 @@ def test_no_part_of_a_prompt_is_in_the_clear(length, is_text, name):
         assert struct.pack(f"<4{width}", *symbols[start : start + 4]) not in data
     (peer := fleet(urls=["http://secret"])).apply_updates(data)
     assert matches(peer, prompt, model="secret", namespace="secret")
+
+
+@pytest.mark.parametrize("policy", CACHE_AWARE)
+def test_a_snapshot_has_no_digest_for_each_step_of_an_opening(policy):
+    """From the digests of ever longer prefixes, a reader could work out one character after the other."""
+    router, secret = fleet(policy), "my password is hunter2"
+    for length in range(1, len(secret) + 1):
+        warm(router, "a", secret[:length])
+    digests = [struct.pack("<Q", MANUAL["opening_digest"](map(ord, secret[:n]))) for n in range(1, len(secret) + 1)]
+    assert [digest in router.snapshot() for digest in digests] == [False] * (len(secret) - 1) + [True]
 
 
 def test_a_policy_without_an_index_tells_nothing_of_the_prompt():

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from radixlib.events import BlockRemoved
-from tests.routing.fleets import CACHE_AWARE, Clock, fleet, matches, pick, send, tokens, warm
+from tests.routing.fleets import CACHE_AWARE, Clock, fleet, in_blocks, matches, pick, send, tokens, warm
 
 
 def held(router, names):
@@ -34,11 +34,12 @@ def test_sticky_keys_are_restored_with_the_time_that_they_have_left():
         assert pick(two, routing_key="old") != "a"
 
 
-@pytest.mark.parametrize("policy", CACHE_AWARE)
+@pytest.mark.parametrize("name", CACHE_AWARE)
+@pytest.mark.parametrize(("block_size", "capacity", "rounded"), [(64, 3000, dict), (1, None, in_blocks)])
 @pytest.mark.parametrize("seed", range(3))
-def test_a_restored_router_matches_as_the_old_one_did(policy, seed):
-    rng, clock = random.Random(seed), Clock()
-    old, new, newer = (fleet(policy, capacity=3000, clock=clock, replica=name) for name in "123")
+def test_a_restored_router_matches_as_the_old_one_did(name, block_size, capacity, rounded, seed):
+    rng, clock, policy = random.Random(seed), Clock(), {"name": name, "block_size": block_size}
+    old, new, newer = (fleet(policy, capacity=capacity, clock=clock, replica=name) for name in "123")
     prompts = [[]]
     for clock.now in range(100):
         prompts.append(rng.choice(prompts)[: rng.randrange(900)] + tokens(clock.now, rng.randrange(64, 400)))
@@ -47,7 +48,7 @@ def test_a_restored_router_matches_as_the_old_one_did(policy, seed):
         target.apply_updates(source.snapshot())
         target.check()
     for request in ({"prompt": prompt, "namespace": space} for prompt in prompts for space in (None, "tenant")):
-        assert matches(old, **request) == matches(new, **request) == matches(newer, **request)
+        assert rounded(matches(old, **request)) == matches(new, **request) == matches(newer, **request)
 
 
 @pytest.mark.parametrize("bound", [{"capacity": 1280}, {"policy": {"name": "cache_aware", "max_tree_size": 3840}}])

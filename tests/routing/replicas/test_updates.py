@@ -6,7 +6,19 @@ import random
 import pytest
 
 from radixlib import Router
-from tests.routing.fleets import CACHE_AWARE, POLICIES, Clock, fleet, loads, matches, pick, split_fleet, tokens, warm
+from tests.routing.fleets import (
+    CACHE_AWARE,
+    POLICIES,
+    Clock,
+    fleet,
+    in_blocks,
+    loads,
+    matches,
+    pick,
+    split_fleet,
+    tokens,
+    warm,
+)
 
 
 def pair(policy=None, **options):
@@ -55,7 +67,7 @@ def test_a_peers_prompt_matches_as_at_home(policy, prompt, request_):
     warm(one, "b", prompt, **request_)
     tell(one, two)
     for length in (256, 700, len(prompt)):
-        assert matches(two, prompt[:length], **request_) == matches(one, prompt[:length], **request_) != {}
+        assert matches(two, prompt[:length], **request_) == in_blocks(matches(one, prompt[:length], **request_)) != {}
     assert matches(two, prompt, namespace="another") == {}
     assert pick(two, prompt, **request_) == "b"
 
@@ -70,6 +82,23 @@ def test_a_conversation_that_starts_with_less_than_a_block_stays_on_its_worker(c
         tell(routers[1], routers[0])
         assert pick(routers[int(who)], conversation[: length * step]) == "c"
     assert matches(routers[int(order[-1])], conversation)["c"] == 192
+
+
+def test_an_exact_index_stays_exact_until_it_hears_of_blocks_and_then_keeps_its_prompts_and_routes():
+    one, two = pair("cache_aware", capacity=1472)
+    for name in 1, 2:
+        warm(one, "a", tokens(name, 700))
+    answered, withdrawn = (one.route(tokens(name, 640), worker="b") for name in (3, 4))
+    assert matches(one, tokens(1, 700)) == {"a": 700}
+    warm(two, "c", tokens(5, 640))
+    tell(two, one)
+    assert [matches(one, tokens(name, 700)) for name in (1, 2, 3, 5)] == [{"a": 640}] * 2 + [{"b": 640}, {"c": 640}]
+    answered.release()
+    withdrawn.cancel()
+    warm(one, "a", tokens(6, 832))
+    assert [matches(one, tokens(name, 700)) for name in (1, 2, 3)] == [{}, {"a": 640}, {"b": 640}]
+    assert one.stats().load == 0
+    one.check()
 
 
 def test_a_router_without_a_name_keeps_what_it_knew_when_it_first_hears_from_a_replica():
@@ -184,7 +213,7 @@ def test_load_comes_right_whatever_is_lost_repeated_late_or_reordered(seed):
 
 
 def test_updates_that_nobody_takes_are_bounded_and_the_newest_are_kept():
-    one, two = pair("cache_aware")
+    one, two = pair({"name": "cache_aware", "block_size": 2})
     still_open = one.route(tokens(0, 64), worker="c")
     for number in range(1, 300):
         warm(one, "a", range(number * 100_000, number * 100_000 + 20_000))
@@ -194,8 +223,9 @@ def test_updates_that_nobody_takes_are_bounded_and_the_newest_are_kept():
     still_open.release()
 
 
-def test_prompts_that_were_cut_into_other_blocks_are_ignored_with_one_warning(caplog):
-    one, two = fleet("cache_aware", replica="one"), fleet("least_delay")
+@pytest.mark.parametrize("reader", ["least_delay", "cache_aware"])
+def test_prompts_that_were_cut_into_other_blocks_are_ignored_with_one_warning(reader, caplog):
+    one, two = fleet({"name": "cache_aware", "block_size": 32}, replica="one"), fleet(reader)
     with one.route(tokens(1, 640), worker="a"), one.route(tokens(2, 640), worker="a"):
         tell(one, two)
     assert (two.stats().load, two.stats().index_size, caplog.text.count("block_size")) == (2, 0, 1)
