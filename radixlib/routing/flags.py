@@ -10,7 +10,7 @@ from typing import Any
 
 from radixlib._specs import fold_name, unknown_name
 from radixlib.errors import ConfigError
-from radixlib.routing._ignored_flags import IGNORED_FLAGS
+from radixlib.routing._ignored_flags import IGNORED_FLAGS, protection_asked_by
 from radixlib.routing._launch_line import LaunchLine, read_launch_line
 from radixlib.routing.config import POLICY_KEYS, ConfigSource, read_config
 from radixlib.routing.policy import find_policy
@@ -65,11 +65,6 @@ SHELL_EXPANSION = re.compile(r"\$[\w{(]|`|\{.*(,|\.\.).*\}")
 NOT_ONE_URL = re.compile(r"^[\u2010-\u201f]|^\^$|://.*[,;\s]\w+://")
 
 
-def split_launch_line(args: Sequence[str] | str) -> list[str]:
-    """The flags and their values alone: no program, variables, comments, redirections or other commands."""
-    return read_launch_line(args).words
-
-
 def config_of_flags(args: Sequence[str] | str, base: ConfigSource | None = None) -> dict[str, Any]:
     """A mapping for `Router.from_config`. One warning names each flag that has no effect on it.
 
@@ -86,6 +81,14 @@ def config_of_flags(args: Sequence[str] | str, base: ConfigSource | None = None)
         names = " ".join(flags.unused.values())
         warnings.warn(f"ignored flags that concern a server, another policy or nothing here: {names}", stacklevel=3)
     return merged
+
+
+def refuse_unmet_protection(args: Sequence[str] | str) -> None:
+    """For a server, with the flags that it does not obey itself. Any flag that is not known might protect."""
+    line = read_launch_line(args)
+    for flag, words in _groups(LaunchLine(line.words, names_program=False, starts_engines=False)):
+        if protection := protection_asked_by(flag, words):
+            raise ConfigError(f"--{flag} asks for {protection}, which this server does not have, so it does not start")
 
 
 class _Flags:
@@ -117,7 +120,16 @@ class _Flags:
         for key, name in names.items():
             if not isinstance(specs.get(key), Mapping) or fold_name(specs[key]["name"]) != fold_name(name):
                 specs[key] = {"name": name}
-        return {key: self._made_sticky(self._with_options(spec)) for key, spec in specs.items()}
+        specs = {key: self._with_options(spec) for key, spec in specs.items()}
+        models = {
+            model: {key: self._made_sticky(self._with_options(_as_table(spec))) for key, spec in table.items() if spec}
+            for model, table in config.get("models", {}).items()
+            if table
+        }
+        # A line that was written for the gateway tunes its default policy without naming it.
+        if "policy" not in names and self.unused.keys() & _flags_of(GATEWAY_DEFAULT_POLICY):
+            specs["policy"] = self._with_options({"name": GATEWAY_DEFAULT_POLICY})
+        return {key: self._made_sticky(spec) for key, spec in specs.items()} | ({"models": models} if models else {})
 
     def options(self, config: Mapping[str, Any]) -> dict[str, Any]:
         options: dict[str, Any] = {}
@@ -154,12 +166,14 @@ class _Flags:
     def _with_options(self, spec: Any) -> Any:
         if not isinstance(spec, Mapping):
             return spec
-        parameters = inspect.signature(find_policy(spec["name"])).parameters
-        return dict(spec) | {
-            option: self._take(flag) if flag == "assignment-mode" else self._number(flag)
-            for flag, option in POLICY_OPTIONS.items()
-            if flag in self._values and option in parameters
+        given = {
+            POLICY_OPTIONS[flag]: self._take(flag) if flag == "assignment-mode" else self._number(flag)
+            for flag in _flags_of(spec["name"])
+            if flag in self._values
         }
+        if "fallback" in spec:
+            given["fallback"] = self._with_options(_as_table(spec["fallback"]))
+        return {**spec, **given}
 
     def _made_sticky(self, spec: Any) -> Any:
         if "routing-key-override" not in self._values:
@@ -168,6 +182,11 @@ class _Flags:
         if isinstance(spec, Mapping) and fold_name(spec["name"]) in ("manual", "consistenthashing"):
             return spec
         return self._with_options({"name": "manual", "assignment_mode": "delegate", "fallback": spec})
+
+
+def _flags_of(policy: str) -> list[str]:
+    parameters = inspect.signature(find_policy(policy)).parameters
+    return [flag for flag, option in POLICY_OPTIONS.items() if option in parameters]
 
 
 def _as_table(spec: object) -> Any:

@@ -3,7 +3,8 @@
 import pytest
 
 from radixlib import ConfigError, Router
-from radixlib.routing.flags import config_of_flags, split_launch_line
+from radixlib.routing._launch_line import read_launch_line
+from radixlib.routing.flags import config_of_flags
 
 FLAGS = "--policy random --worker-urls http://a:8000 http://[::1]:8000"
 
@@ -24,7 +25,7 @@ FLAGS = "--policy random --worker-urls http://a:8000 http://[::1]:8000"
     ],
 )
 def test_the_shells_own_words_are_no_workers(line, split):
-    assert split_launch_line(split(line.format(FLAGS))) == FLAGS.split()
+    assert read_launch_line(split(line.format(FLAGS))).words == FLAGS.split()
     router = Router.from_args(split(line.format(FLAGS)))
     assert [worker.url for worker in router.workers] == FLAGS.split()[3:]
 
@@ -34,7 +35,7 @@ def test_quotes_comments_and_continued_lines():
         smg --api-key 'a > b' --host=$(hostname -I) \\ \r
             --worker-urls "http://a/?x=1&y=2" http://b#1>log # the old one: http://c"""
     words = ["--api-key", "a > b", "--host=$(hostname -I)", "--worker-urls", "http://a/?x=1&y=2", "http://b#1"]
-    assert split_launch_line(line) == words
+    assert read_launch_line(line).words == words
 
 
 @pytest.mark.parametrize(
@@ -47,7 +48,7 @@ def test_quotes_comments_and_continued_lines():
     ],
 )
 def test_a_script_of_several_lines(script):
-    assert split_launch_line(script.format(FLAGS)) == FLAGS.split()
+    assert read_launch_line(script.format(FLAGS)).words == FLAGS.split()
 
 
 @pytest.mark.parametrize(
@@ -116,6 +117,28 @@ def test_flags_are_laid_over_a_configuration():
     assert config_of_flags("--policy random", base)["policy"] == {"name": "random"}
     assert config_of_flags([], {})["policy"] == {"name": "least_delay"}
     assert Router.from_config(config_of_flags([], base)).worker("a").max_load == 4
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("base", [{}, {"policy": "least_delay"}])
+@pytest.mark.parametrize("flag", ["--cache-threshold", "--cache-match-threshold", "--balance-abs-threshold"])
+def test_an_option_of_the_gateways_default_policy_implies_it(flag, base):
+    policy = config_of_flags(f"{flag} 1 --block-size 16", base)["policy"]
+    assert (policy.pop("name"), policy.pop("block_size"), list(policy.values())) == ("cache_aware", 16, [1])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("line", ["--max-tree-size 9", "--prefill-policy cache_aware --cache-threshold 0.5"])
+def test_an_option_that_applies_anyway_implies_nothing(line):
+    assert config_of_flags(line, {})["policy"]["name"] == "least_delay"
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_option_wins_over_every_policy_of_the_file():
+    tuned = {"name": "cache_aware", "cache_threshold": 0.9}
+    base = {"policy": {"name": "manual", "fallback": tuned}, "models": {"m": {"policy": tuned}}}
+    config = config_of_flags("--cache-threshold 0.5", base)
+    assert config["policy"]["fallback"] == config["models"]["m"]["policy"] == tuned | {"cache_threshold": 0.5}
 
 
 def test_a_mistake_in_the_base_is_named_with_its_file(tmp_path):

@@ -121,12 +121,13 @@ class Answer:
 
     async def _send(self, connection: Connection) -> None:
         call, rank = self.call, self.worker.rank
-        headers, fields = call.headers, self._fields
+        headers, fields = call.headers, {**call.choice.fields.get(self.worker.url, {}), **(self._fields or {})}
         if rank is not None:
             headers = [*(pair for pair in headers if pair[0].lower() != RANK_HEADER.lower()), (RANK_HEADER, str(rank))]
             if call.path == "/generate":  # the one route of SGLang's that does not read the header
-                fields = {**(fields or {}), "routed_dp_rank": rank}
-        data = msgspec.json.encode({**call.body, **fields}) if fields else call.data
+                fields["routed_dp_rank"] = rank
+        is_edited = any(call.body.get(name) != value for name, value in fields.items())
+        data = msgspec.json.encode({**call.body, **fields}) if is_edited else call.data
         head = await connection.send(call.method, call.target, headers, data)
         self.status, self.headers, self._body = head.code, forwardable_headers(head.headers), connection.body
         self._content_type = head.headers.get("Content-Type", "")

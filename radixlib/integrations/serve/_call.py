@@ -10,6 +10,7 @@ import msgspec
 from aiohttp import web
 
 from radixlib.gateway import forwardable_headers, prompt_of, request_id
+from radixlib.integrations.serve._catalog import ANY_WORKER, Choice
 from radixlib.integrations.serve._errors import HttpError
 
 GENERATING_PATHS = frozenset(["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/generate"])
@@ -34,6 +35,7 @@ class Call:
     prompt: Any  # None if the request costs a worker no prefill
     routing_key: str | None
     stored_id: str | None = None  # a response that only one worker has
+    choice: Choice = ANY_WORKER  # of the latest attempt
     arrived: float = field(default_factory=time.monotonic)
 
     def text(self, name: str) -> str | None:
@@ -81,7 +83,7 @@ async def read_body(request: web.BaseRequest, limit: int) -> bytes:
 def headers_for_worker(request: web.BaseRequest, api_key: str | None) -> list[tuple[str, str]]:
     headers = [pair for pair in forwardable_headers(request.headers) if pair[0].lower() not in OWN_HEADERS]
     if api_key is not None:  # Anthropic's clients send it as `x-api-key`, which not every engine reads
-        headers = [pair for pair in headers if pair[0].lower() != "authorization"]
+        headers = [pair for pair in headers if pair[0].lower() not in ("authorization", "x-api-key")]
         headers.append(("Authorization", f"Bearer {api_key}"))
     if "X-Request-Id" not in request.headers:
         headers.append(("X-Request-Id", request_id()))

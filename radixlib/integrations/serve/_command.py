@@ -16,7 +16,7 @@ from contextlib import suppress
 from radixlib import ConfigError, Router
 from radixlib.integrations.serve._options import parse_options
 from radixlib.integrations.serve._server import Server
-from radixlib.routing.flags import config_of_flags
+from radixlib.routing.flags import config_of_flags, refuse_unmet_protection
 
 try:
     from uvloop import new_event_loop  # it takes about a fifth less CPU for a request
@@ -48,6 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def make_router(options: argparse.Namespace, clock: Callable[[], float] = time.monotonic) -> Router:
+    refuse_unmet_protection(options.router_flags)
     replica = None if options.sync is None else f"{socket.gethostname()}:{os.getpid()}"
     return Router.from_config(config_of_flags(options.router_flags, options.config or {}), clock=clock, replica=replica)
 
@@ -69,6 +70,8 @@ async def serve(router: Router, options: argparse.Namespace) -> None:
             loop.add_signal_handler(number, stops.put_nowait, None)
         policy = router.policies.default_policy.name
         print(f"Serving on {server.url} with {len(router.workers)} worker(s) under {policy}", flush=True)
+        if server.metrics_url is not None:
+            logger.info("metrics are at %s/metrics", server.metrics_url)
         await stops.get()
         logger.info("stopping once %d open request(s) have ended; signal again to stop now", server.in_flight)
         ends = [asyncio.create_task(server.drain()), asyncio.create_task(stops.get())]

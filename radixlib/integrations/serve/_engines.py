@@ -1,7 +1,7 @@
 """What vLLM, SGLang and llama.cpp tell about themselves. Any other server tells its models at most."""
 
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import msgspec
@@ -28,14 +28,78 @@ class Rank:
     kv_usage: float | None = None
 
 
-@dataclass(slots=True)
+class Engine:
+    """Any server with OpenAI's routes. A subclass has what one engine does differently."""
+
+    name: str | None = None
+    checks_model = False  # it refuses a model that it does not have, where the others answer to any name
+
+    def pages(self) -> Sequence["Reader"]:
+        """A reader for each page that tells more than its models."""
+        return ()
+
+    def adapter_fields(self, base: str, adapter: str, path: str) -> dict[str, Any] | None:
+        """What a request's body needs for the engine to apply an adapter. None if it cannot, on that route."""
+        return {}
+
+    def reads_lora_path(self, path: str) -> bool:
+        return True
+
+
+class Vllm(Engine):
+    name, checks_model = "vllm", True
+
+    def pages(self) -> Sequence["Reader"]:
+        return [read_vllm]
+
+    def adapter_fields(self, base: str, adapter: str, path: str) -> dict[str, Any] | None:
+        return {"model": adapter}
+
+    def reads_lora_path(self, path: str) -> bool:
+        return False
+
+
+class Sglang(Engine):
+    name = "sglang"
+
+    def pages(self) -> Sequence["Reader"]:
+        return [read_sglang]
+
+    def adapter_fields(self, base: str, adapter: str, path: str) -> dict[str, Any] | None:
+        """It lists an adapter by its own name, but the base model answers to that."""
+        if path == "/v1/responses":  # it takes an adapter's name there, and never applies it
+            return None
+        if not self.reads_lora_path(path) or (":" in adapter and path != "/generate"):
+            return {"model": f"{base}:{adapter}"}
+        return {"lora_path": adapter}
+
+    def reads_lora_path(self, path: str) -> bool:
+        return not path.startswith(("/v1/responses", "/v1/messages"))
+
+
+class LlamaCpp(Engine):
+    name = "llamacpp"
+
+    def pages(self) -> Sequence["Reader"]:
+        return [read_llama_cpp, read_llama_cpp_slots]
+
+    def reads_lora_path(self, path: str) -> bool:
+        return False
+
+
+UNKNOWN_ENGINE = Engine()
+ENGINES = {engine.name: engine for engine in (Vllm(), Sglang(), LlamaCpp())}
+
+
+@dataclass(frozen=True, slots=True)
 class Facts:
-    kind: str | None = None
+    engine: Engine = UNKNOWN_ENGINE
     models: list[dict[str, Any]] = field(default_factory=list)  # the cards of /v1/models; an adapter's has a parent
     ranks: list[Rank] = field(default_factory=list)
     loaded_adapters: list[str] = field(default_factory=list)
     process: object = None  # differs from one start of the engine to the next
     tokens_served: float | None = None  # only grows until then
+    shows_slots: bool = False
 
     def is_restart_of(self, earlier: "Facts") -> bool:
         if self.process is not None and earlier.process is not None:
@@ -43,23 +107,20 @@ class Facts:
         return self.tokens_served is not None and self.tokens_served < (earlier.tokens_served or 0)
 
 
-async def read_facts(fetch: Fetch) -> Facts:
-    """Raises `ValueError` if an answer is not of the shape that the engine should give."""
-    try:
-        listing = await fetch("/v1/models")
-        cards = (
-            [card for card in msgspec.json.decode(listing)["data"] if isinstance(card["id"], str)] if listing else []
-        )
-        facts = Facts(models=cards)
-        if cards and (owner := cards[0].get("owned_by")) in READERS:
-            facts.kind = owner
-            await READERS[owner](fetch, facts)
-    except (msgspec.DecodeError, AttributeError, LookupError, OverflowError, TypeError) as error:
-        raise ValueError(f"an answer has an unknown shape: {error!r}") from None
-    return facts
+# Reads one page, and returns the facts with that page's part renewed.
+Reader: TypeAlias = Callable[[Fetch, Facts], Awaitable[Facts]]
+# What a reader raises for an answer that is not of the shape that the engine should give.
+SHAPE_ERRORS = (msgspec.DecodeError, AttributeError, LookupError, OverflowError, TypeError, ValueError)
 
 
-async def read_vllm(fetch: Fetch, facts: Facts) -> None:
+async def read_models(fetch: Fetch, facts: Facts) -> Facts:
+    listing = await fetch("/v1/models")
+    cards = [card for card in msgspec.json.decode(listing)["data"] if isinstance(card["id"], str)] if listing else []
+    engine = ENGINES.get(cards[0].get("owned_by"), UNKNOWN_ENGINE) if cards else UNKNOWN_ENGINE
+    return replace(facts, models=cards) if engine is facts.engine else Facts(engine, cards)
+
+
+async def read_vllm(fetch: Fetch, facts: Facts) -> Facts:
     # The page has thousands of lines of histograms, and the parser is slow.
     lines = [line for line in (await fetch("/metrics") or b"").splitlines() if line.startswith(VLLM_METRICS)]
     families = text_string_to_metric_families(b"\n".join(lines).decode())
@@ -67,12 +128,13 @@ async def read_vllm(fetch: Fetch, facts: Facts) -> None:
     ranks = {
         number: Rank() for number in sorted({int(one.labels["engine"]) for one in samples if "engine" in one.labels})
     }
+    process = served = None
     adapter_uses = []
     for name, labels, value, *_ in samples:
         if name == "process_start_time_seconds":  # absent when several processes serve the API
-            facts.process = value
+            process = value
         elif name == "vllm:prompt_tokens_total":
-            facts.tokens_served = (facts.tokens_served or 0) + value
+            served = (served or 0) + value
         elif name == "vllm:lora_requests_info":
             adapter_uses.append((value, labels))
         elif name == "vllm:cache_config_info":
@@ -80,12 +142,12 @@ async def read_vllm(fetch: Fetch, facts: Facts) -> None:
             ranks.setdefault(int(labels.get("engine", 0)), Rank()).capacity = capacity
         else:
             ranks.setdefault(int(labels.get("engine", 0)), Rank()).kv_usage = value
-    facts.ranks = list(ranks.values())[:MAX_RANKS]
-    if adapter_uses:
-        # Each set of adapters that ever ran together is a series, whose value is the last time that it did.
-        adapter_uses.sort(key=lambda use: -use[0])
-        names = (name for _, labels in adapter_uses for name in labels["running_lora_adapters"].split(",") if name)
-        facts.loaded_adapters = list(dict.fromkeys(names))[: int(adapter_uses[0][1]["max_lora"])]
+    # Each set of adapters that ever ran together is a series, whose value is the last time that it did.
+    adapter_uses.sort(key=lambda use: -use[0])
+    names = (name for _, labels in adapter_uses for name in labels["running_lora_adapters"].split(",") if name)
+    adapters = list(dict.fromkeys(names))[: int(adapter_uses[0][1]["max_lora"])] if adapter_uses else []
+    known = list(ranks.values())[:MAX_RANKS]
+    return replace(facts, ranks=known, loaded_adapters=adapters, process=process, tokens_served=served)
 
 
 def vllm_capacity(config: dict[str, str], ranks: int) -> int | None:
@@ -96,32 +158,37 @@ def vllm_capacity(config: dict[str, str], ranks: int) -> int | None:
     return None
 
 
-async def read_sglang(fetch: Fetch, facts: Facts) -> None:
-    facts.loaded_adapters = [card["id"] for card in facts.models if card.get("parent")]
-    if (page := await fetch("/v1/loads?include=core")) is None:
-        return
-    report = msgspec.json.decode(page)
-    facts.process = report.get("process_start_time")
+async def read_sglang(fetch: Fetch, facts: Facts) -> Facts:
+    adapters = [card["id"] for card in facts.models if card.get("parent")]
+    page = await fetch("/v1/loads?include=core")
+    report = {"loads": []} if page is None else msgspec.json.decode(page)
     loads = {int(load.get("dp_rank") or 0): load for load in report["loads"]}
-    facts.ranks = [Rank() for _ in range(min(max(loads, default=-1) + 1, MAX_RANKS))]
+    ranks = [Rank() for _ in range(min(max(loads, default=-1) + 1, MAX_RANKS))]
     for number, load in loads.items():
         waiting = load.get("num_waiting_uncached_tokens")
-        facts.ranks[number] = Rank(
+        ranks[number] = Rank(
             int(load.get("max_total_num_tokens", 0)),
             None if waiting is None else float(waiting + load.get("num_unreceived_uncached_tokens", 0)),
             float(load.get("token_usage", 0)),
         )
+    return replace(facts, ranks=ranks, loaded_adapters=adapters, process=report.get("process_start_time"))
 
 
-async def read_llama_cpp(fetch: Fetch, facts: Facts) -> None:
-    if (page := await fetch("/props")) is None:
-        return
-    props = msgspec.json.decode(page)
-    facts.process = props.get("media_marker")  # drawn at random at each start
-    facts.ranks = [Rank(int(props["default_generation_settings"]["n_ctx"]) * int(props["total_slots"]))]
-    if props.get("endpoint_slots") and not props.get("is_sleeping") and (page := await fetch("/slots")):
-        slots = msgspec.json.decode(page)
-        facts.ranks[0].kv_usage = sum(bool(slot["is_processing"]) for slot in slots) / max(len(slots), 1)
+async def read_llama_cpp(fetch: Fetch, facts: Facts) -> Facts:
+    page = await fetch("/props")
+    if page is None or (props := msgspec.json.decode(page)).get("role") == "router":  # of --models-dir: it has no slots
+        return Facts(facts.engine, facts.models)
+    return replace(
+        facts,
+        ranks=[Rank(int(props["default_generation_settings"]["n_ctx"]) * int(props["total_slots"]))],
+        process=props.get("media_marker"),  # drawn at random at each start
+        shows_slots=bool(props.get("endpoint_slots") and not props.get("is_sleeping")),
+    )
 
 
-READERS = {"vllm": read_vllm, "sglang": read_sglang, "llamacpp": read_llama_cpp}
+async def read_llama_cpp_slots(fetch: Fetch, facts: Facts) -> Facts:
+    if not facts.shows_slots or not (page := await fetch("/slots")):
+        return facts
+    slots = msgspec.json.decode(page)
+    usage = sum(bool(slot["is_processing"]) for slot in slots) / max(len(slots), 1)
+    return replace(facts, ranks=[Rank(facts.ranks[0].capacity, kv_usage=usage)])

@@ -9,11 +9,15 @@ from contextlib import suppress
 import aiohttp
 
 from radixlib.integrations.serve._connections import NETWORK_ERRORS
-from radixlib.integrations.serve._engines import Facts, read_facts
+from radixlib.integrations.serve._engines import SHAPE_ERRORS, Facts, Reader, read_models
 
 logger = logging.getLogger("radixlib.serve")
 
 QUICK_PROBE_SECONDS = 1  # between the probes of a worker that is out, or on which requests fail
+
+
+class PageError(Exception):
+    """The engine has the page, and does not give it now."""
 
 
 class Monitor:
@@ -29,12 +33,14 @@ class Monitor:
         self.base_url, self._session, self._options, self._on_news = base_url, session, options, on_news
         self.healthy = True
         self.facts = Facts()
+        self.was_read = False  # it has said what it serves, or that it does not tell
+        self.is_identified = False  # and it has not been away since, so it is still the same engine
         self.has_fresh_load = False
         self.looked = asyncio.Event()  # set after the first probe and the first reading
         self.doubted = asyncio.Event()  # asks for a probe ahead of time
         self._streak = 0  # probes in a row that disagree with `healthy`
         self._was_gone = False
-        self._complaint: str | None = None
+        self._complaints: dict[object, str] = {}  # the latest about each page
         self._timeout = aiohttp.ClientTimeout(total=options.health_check_timeout_secs)
         self._headers = {"Authorization": f"Bearer {options.api_key}"} if options.api_key else {}
 
@@ -76,7 +82,7 @@ class Monitor:
         self._streak = 0 if (trouble is None) == self.healthy else self._streak + 1
         if self.healthy and trouble and (is_certain or self._streak >= options.health_failure_threshold):
             logger.warning("%s is out: %s", self.base_url, trouble)
-            self.healthy, self._streak = False, 0
+            self.healthy, self.is_identified, self._streak = False, False, 0
             self._on_news(self, False)
         elif not self.healthy and self._streak >= options.health_success_threshold:
             await self._read()  # before it takes requests, which a restart noticed later would wipe from the index
@@ -85,27 +91,47 @@ class Monitor:
             self._on_news(self, False)
 
     async def _read(self) -> None:
-        try:
-            facts = await read_facts(self._fetch)
-        except (*NETWORK_ERRORS, ValueError) as error:
-            if isinstance(error, ValueError) and self._complaint != str(error):
-                self._complaint = str(error)
-                logger.warning("cannot read the models and load of %s: %s", self.base_url, error)
-            return
+        """Each page is read on its own. What one that fails said before still stands, apart from the load."""
+        earlier, was_gone = self.facts, self._was_gone
+        listed = await self._read_page(read_models, earlier, if_garbled=earlier if self.is_identified else Facts())
+        facts, has_fresh_load = listed or earlier, False
+        for reader in facts.engine.pages():
+            renewed = await self._read_page(reader, facts)
+            has_fresh_load |= renewed is not None and renewed is not facts
+            facts = renewed or facts
+        if listed is not None:
+            self._was_gone, self.was_read, self.is_identified = False, True, True
         # An engine that names its process is believed. Any other has restarted if its port was ever closed.
-        restarted = facts.is_restart_of(self.facts) or (self._was_gone and facts.process is None)
-        if restarted and self.facts != Facts():
+        restarted = facts.is_restart_of(earlier) or (was_gone and listed is not None and facts.process is None)
+        if restarted and earlier != Facts():
             logger.info("%s has restarted, so its cache is empty", self.base_url)
-        self.facts, self._was_gone, self.has_fresh_load = facts, False, True
+        self.facts, self.has_fresh_load = facts, has_fresh_load
         self._on_news(self, restarted)
+
+    async def _read_page(self, reader: Reader, facts: Facts, if_garbled: Facts | None = None) -> Facts | None:
+        try:
+            return await reader(self._fetch, facts)
+        except PageError as error:
+            self._complain(reader, str(error))
+        except NETWORK_ERRORS:
+            pass
+        except SHAPE_ERRORS as error:
+            self._complain(reader, f"an answer has an unknown shape: {error!r}")
+            return if_garbled
+        return None
+
+    def _complain(self, reader: Reader, complaint: str) -> None:
+        if self.healthy and self._complaints.get(reader) != complaint:
+            self._complaints[reader] = complaint
+            what = "models" if reader is read_models else "load"
+            logger.warning("cannot read the %s of %s: %s", what, self.base_url, complaint)
 
     async def _fetch(self, path: str) -> bytes | None:
         status, body = await self._get(path)
-        if status in (401, 403) and self._complaint != "key":
-            self._complaint = "key"
-            logger.warning("%s wants a key for %s; give it with --api-key", self.base_url, path)
-        if status >= 500 and status != 501:
-            raise aiohttp.ClientError  # not now; what was read before still stands
+        if status in (401, 403):
+            raise PageError(f"{path} wants a key; give it with --api-key")
+        if status in (408, 429) or (status >= 500 and status != 501):
+            raise PageError(f"{path} answered {status}")
         return body if status == 200 else None
 
     async def _get(self, path: str) -> tuple[int, bytes]:
@@ -116,7 +142,8 @@ class Monitor:
             ) as reply:
                 return reply.status, await reply.read()
         except aiohttp.ClientError as error:
-            self._was_gone |= is_refusal(error)
+            if is_refusal(error):
+                self._was_gone, self.is_identified = True, False
             raise
 
 

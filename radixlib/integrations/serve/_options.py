@@ -4,8 +4,10 @@ import argparse
 import math
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 
 DEFAULT_MAX_IN_FLIGHT = 4096
+GATEWAY_PROMETHEUS_PORT = 29000
 DESCRIPTION = """\
 Route OpenAI, Anthropic and SGLang requests to the engine that will answer soonest.
 
@@ -13,7 +15,7 @@ Workers and policies come from --config, or from the flags of SGLang's gateway:
   --worker-urls URL...                    engines that do both prefill and decode
   --prefill URL [PORT], --decode URL      split pools; repeat each for every worker
   --policy NAME                           least_delay unless given
-A gateway flag that has no effect here is named in a warning."""
+A gateway flag that has no effect here is named in a warning. One that protects, and is not built, is refused."""
 
 
 def number(kind: Callable[[str], float], least: float, most: float = math.inf) -> Callable[[str], float]:
@@ -34,6 +36,13 @@ def token_count(word: str) -> int:
     return round(number(lambda _: float(word.lower().replace("k", "e3").replace("m", "e6")), 1, 2**40)(word))
 
 
+def alias(word: str) -> tuple[str, str]:
+    name, _, model = word.partition("=")
+    if not (name and model):
+        raise argparse.ArgumentTypeError(f"must be ALIAS=MODEL, not {word!r}")
+    return name, model
+
+
 SECONDS = number(float, 0.001)
 COUNT = number(int, 1)
 PORT = number(int, 0, 65535)
@@ -43,7 +52,8 @@ Flag = tuple[str, Callable[[str], object] | None, object, str]
 FLAGS: dict[str, list[Flag]] = {
     "fleet": [
         ("config", str, None, "a TOML or JSON file of workers and policies, read again on SIGHUP"),
-        ("capacity", token_count, None, "each worker's KV cache, such as 500k, in place of what it reports"),
+        ("capacity", token_count, None, "each worker's KV cache, such as 500k, in place of what it or the file says"),
+        ("model-alias", alias, None, "another name that clients may use for a model; repeat it for more"),
         ("media-tokens", number(int, 4, 2**16), 900, "the tokens that an image, a sound or a file counts for"),
         ("routing-key-headers", str, ["X-SMG-Routing-Key"], "the headers that hold a session's key"),
         ("kv-events-port", PORT, None, "follow KV events, which each worker publishes on this port of its host"),
@@ -53,7 +63,9 @@ FLAGS: dict[str, list[Flag]] = {
     "clients": [
         ("host", str, "127.0.0.1", "the address to listen on"),
         ("port", PORT, 30000, "the port to listen on; 0 picks a free one"),
-        ("api-key", str, None, "required of clients, and sent to workers; RADIXLIB_API_KEY also sets it"),
+        ("api-key", str, None, "a key for clients, or RADIXLIB_API_KEY; repeat it for more; workers get the first"),
+        ("prometheus-port", PORT, None, "also serve /metrics on this port, with no key"),
+        ("prometheus-host", str, None, "the address for that port, if not 127.0.0.1"),
         ("max-payload-size", COUNT, 32 * 2**20, "bytes in a request's body; more gets 413"),
         ("max-concurrent-requests", number(int, -1), DEFAULT_MAX_IN_FLIGHT, "more get 429; 0 is no limit"),
         ("shutdown-grace-period-secs", number(float, 0), 180, "how long open requests may go on after SIGTERM"),
@@ -90,6 +102,8 @@ FLAGS: dict[str, list[Flag]] = {
 # How --help shows a value, by the last word of its flag. The others are numbers.
 VALUE_NAMES = {"config": "FILE", "capacity": "TOKENS", "headers": "NAME", "host": "ADDRESS", "port": "PORT"}
 VALUE_NAMES |= {"key": "KEY", "level": "LEVEL", "sync": "URL", "endpoint": "PATH", "secs": "SECONDS", "ms": "MS"}
+VALUE_NAMES |= {"alias": "ALIAS=MODEL"}
+REPEATABLE = ("api-key", "model-alias")
 LOG_LEVELS = {"trace": "DEBUG", "debug": "DEBUG", "info": "INFO", "warn": "WARNING", "error": "ERROR"}
 
 
@@ -110,14 +124,16 @@ def make_parser() -> argparse.ArgumentParser:
                 nargs, shown = ("*", " ".join(default)) if isinstance(default, list) else (None, default)
                 text += "" if default is None else f" (default: {shown})"
                 value = VALUE_NAMES.get(name.rpartition("-")[2], "N")
-                group.add_argument(f"--{name}", type=kind, default=default, nargs=nargs, metavar=value, help=text)
+                add = partial(group.add_argument, action="append" if name in REPEATABLE else "store")
+                add(f"--{name}", type=kind, default=default, nargs=nargs, metavar=value, help=text)
     return parser
 
 
 def parse_options(argv: Sequence[str]) -> argparse.Namespace:
     """The server's options, with the words that are left for the router as `router_flags`."""
     parser = make_parser()
-    options, router_flags = parser.parse_known_args([in_our_spelling(word) for word in argv])
+    words = [in_our_spelling(word) for word in argv]
+    options, router_flags = parser.parse_known_args(words)
     if options.log_level.removesuffix("ing") not in LOG_LEVELS:
         parser.error(f"--log-level must be debug, info, warn or error, not {options.log_level!r}")
     options.log_level = LOG_LEVELS[options.log_level.removesuffix("ing")]
@@ -127,14 +143,19 @@ def parse_options(argv: Sequence[str]) -> argparse.Namespace:
         parser.error("--kv-replay-port needs --kv-events-port")
     if not options.health_check_endpoint.startswith("/"):
         parser.error(f"--health-check-endpoint must start with a slash, not {options.health_check_endpoint!r}")
-    if options.api_key is None:
-        options.api_key = os.environ.get("RADIXLIB_API_KEY")
+    options.api_keys = options.api_key or [key for key in [os.environ.get("RADIXLIB_API_KEY")] if key is not None]
     # An empty key is nearly always a shell variable that was not set, and must not open the server to all.
-    if options.api_key is not None and not (options.api_key and options.api_key.isprintable()):
+    if not all(key and key.isprintable() for key in options.api_keys):
         parser.error("the API key is empty, or has a control character")
+    options.api_key = next(iter(options.api_keys), None)
+    options.aliases = dict(options.model_alias or ())
+    if len(options.aliases) < len(set(options.model_alias or ())):
+        parser.error("--model-alias gives one name to two models")
+    if options.prometheus_host is not None and options.prometheus_port is None:
+        options.prometheus_port = GATEWAY_PROMETHEUS_PORT
     if options.max_concurrent_requests < 0:
         options.max_concurrent_requests = DEFAULT_MAX_IN_FLIGHT
-    if options.load_monitor_interval != parser.get_default("load_monitor_interval"):
+    if any(word.partition("=")[0] == "--load-monitor-interval" for word in words):
         router_flags += ["--load-monitor-interval", str(options.load_monitor_interval)]  # it sets a report's life too
     for name in ("queue_size", "queue_timeout_secs"):
         if not options.queue and getattr(options, name) != parser.get_default(name):

@@ -4,11 +4,13 @@ import argparse
 import asyncio
 import logging
 import random
+from contextlib import ExitStack
 from typing import Any
 
 from radixlib import CapacityError, NoWorkerError, Route, RouteQueue, Router
 from radixlib.integrations.serve._answer import AttemptError, Cause
 from radixlib.integrations.serve._call import Call
+from radixlib.integrations.serve._catalog import ANY_WORKER
 from radixlib.integrations.serve._errors import HttpError
 from radixlib.integrations.serve._queue import WaitingLine
 from radixlib.integrations.serve._roster import Roster
@@ -23,10 +25,25 @@ class Placer:
         self.line = WaitingLine(RouteQueue(router, max_length=options.queue_size, max_wait=options.queue_timeout_secs))
 
     async def first_route(self, call: Call) -> Route:
-        wanted = self._route_arguments(call)
         try:
-            if self._options.queue and call.prompt is not None and "worker" not in wanted:
-                return await self.line.route(**wanted)
+            wanted = self._route_arguments(call)
+        except HttpError:
+            await self._roster.wait_for_first_look()  # a worker that a reload has just added may serve it
+            wanted = self._route_arguments(call)
+        try:
+            while self._options.queue and call.prompt is not None and "worker" not in wanted:
+                catalog, route = self._roster.catalog, await self.line.route(**wanted)
+                if catalog is self._roster.catalog:
+                    return route
+                with ExitStack() as undo:  # the fleet has changed during the wait
+                    undo.callback(route.cancel)
+                    wanted = self._route_arguments(call)
+                    if (
+                        not call.choice.fields
+                        or {route.worker.url, route.decode_worker.url} <= call.choice.fields.keys()
+                    ):
+                        undo.pop_all()
+                        return route
             return self._router.route(**wanted)
         except NoWorkerError as error:
             raise HttpError(429 if error.overloaded else 503, str(error)) from None
@@ -71,10 +88,17 @@ class Placer:
             return None
 
     def _route_arguments(self, call: Call) -> dict[str, Any]:
-        prompt = "" if call.prompt is None else call.prompt
-        if call.stored_id is not None and (owner := self._router.recall(call.stored_id)) is not None:
+        prompt, catalog = "" if call.prompt is None else call.prompt, self._roster.catalog
+        owner = None if call.stored_id is None else self._router.recall(call.stored_id)
+        if call.stored_id is not None and not call.body.get("model"):
+            call.choice = ANY_WORKER if owner is not None else catalog.any_worker()
+        else:
+            call.choice = catalog.resolve(call.body, call.path)
+        model, adapter, exclude, _ = call.choice
+        if owner in exclude:
+            raise HttpError(400, "the previous response is on a worker that does not serve this model")
+        if owner is not None:
             return {"prompt": prompt, "worker": owner, "exclude": ()}
-        model, adapter, exclude = self._roster.catalog.resolve(call.text("model"), call.text("lora_path"))
         # A salt keeps tenants' caches apart on the engine, so it must keep them apart here.
         salt = call.text("cache_salt")
         return {

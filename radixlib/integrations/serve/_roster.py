@@ -11,7 +11,7 @@ import aiohttp
 from yarl import URL
 
 from radixlib import ConfigError, RadixError, Role, Router, Worker
-from radixlib.integrations.serve._catalog import Catalog
+from radixlib.integrations.serve._catalog import Catalog, Listing
 from radixlib.integrations.serve._connections import IDLE_SECONDS
 from radixlib.integrations.serve._engines import Rank
 from radixlib.integrations.serve._monitor import Monitor
@@ -52,7 +52,7 @@ def entry_of(worker: Worker, options: argparse.Namespace) -> Entry:
         key: f"tcp://{url.host_subcomponent}:{port + (worker.rank or 0)}" for key, port in ports.items() if port
     }
     identity = worker.url, worker.base_url, worker.rank, worker.role, worker.model, worker.bootstrap_port
-    return Entry(*identity, {**endpoints, **worker.metadata}, worker.capacity or options.capacity, worker.max_load)
+    return Entry(*identity, {**endpoints, **worker.metadata}, options.capacity or worker.capacity, worker.max_load)
 
 
 class Roster:
@@ -66,7 +66,7 @@ class Roster:
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._subscriber: EventSubscriber | None = None
         self._names: dict[str, object] = {}  # by engine, what the catalog was made from
-        self.catalog = Catalog()
+        self.catalog = Catalog([], options.aliases)
 
     def configure(self, workers: Iterable[Worker]) -> None:
         """Make these the workers. Those that stay keep their index, and those that go finish their requests."""
@@ -87,7 +87,7 @@ class Roster:
         for entry in entries.values():
             self._entries.setdefault(entry.base_url, []).append(entry)
         for base_url in self.monitors.keys() - self._entries.keys():
-            del self.monitors[base_url]
+            self.monitors.pop(base_url).looked.set()
             self._tasks.pop(base_url).cancel()
         for base_url in self._entries:
             if base_url not in self.monitors:
@@ -118,7 +118,8 @@ class Roster:
             self._update(monitor, restarted)
         except (TypeError, ValueError) as error:
             logger.warning("%s reports something that the router refuses: %s", monitor.base_url, error)
-        names = [(card["id"], card.get("parent")) for card in monitor.facts.models], len(monitor.facts.ranks)
+        cards = [(card["id"], card.get("parent"), card.get("root")) for card in monitor.facts.models]
+        names = cards, monitor.facts.engine, monitor.was_read, len(monitor.facts.ranks)
         if restarted or self._names.get(monitor.base_url) != names:
             self._names[monitor.base_url] = names
             self._make_catalog()
@@ -140,7 +141,7 @@ class Roster:
             for worker in entry.workers:
                 number = worker.rank or 0
                 rank = facts.ranks[number] if number < len(facts.ranks) else Rank()
-                router.set_healthy(worker.url, monitor.healthy)
+                router.set_healthy(worker.url, monitor.healthy and (monitor.is_identified or entry.model is not None))
                 router.set_max_load(worker.url, entry.max_load)
                 if (capacity := entry.capacity or rank.capacity or worker.capacity) != worker.capacity:
                     router.set_capacity(worker.url, capacity)
@@ -179,9 +180,12 @@ class Roster:
             logger.error("cannot follow the KV events of %s: %s", entry.url, error)
 
     def _make_catalog(self) -> None:
-        self.catalog = Catalog(
-            (worker, self.monitors[base_url].facts.models)
+        listings = [
+            Listing(worker, self.monitors[base_url].facts if self.monitors[base_url].was_read else None)
             for base_url, entries in self._entries.items()
             for entry in entries
             for worker in entry.workers
-        )
+        ]
+        unused_before, self.catalog = self.catalog.nameless, Catalog(listings, self._options.aliases)
+        for url in self.catalog.nameless - unused_before:
+            logger.warning("%s lists no model while others do, so it is not used; give it a `model` in --config", url)

@@ -52,13 +52,15 @@ class Server:
         self._placer = Placer(router, self.roster, options)
         upstream = Upstream(self._connections, options.token_timeout_secs)
         self._forwarder = Forwarder(router, self._placer, upstream, self._metrics)
-        self._key = None if options.api_key is None else options.api_key.encode()
+        self._keys = [key.encode() for key in options.api_keys]
         self.in_flight = 0
         self._sync: RedisSync | None = None
         self._drained: asyncio.Event | None = None  # made when draining starts
         # Without `handler_cancellation`, a client that has gone would keep its worker busy until the next write.
         server = web.Server(self._handle, handler_cancellation=True, access_log=None, logger=http_logger)
         self._runner = web.ServerRunner(server, shutdown_timeout=0.1)
+        scraped = web.Server(self._handle_scrape, access_log=None, logger=http_logger)
+        self._metrics_runner = web.ServerRunner(scraped, shutdown_timeout=0.1)
         self._metrics.add_gauge("requests_in_flight", "Requests that are open.", lambda: self.in_flight)
         self._metrics.add_gauge("requests_waiting", "Requests that are in the queue.", lambda: self.waiting)
 
@@ -71,6 +73,9 @@ class Server:
                 await self._join_replicas()
             self._site = web.TCPSite(self._runner, self._options.host, self._options.port, backlog=BACKLOG)
             await self._site.start()
+            if (port := self._options.prometheus_port) is not None:
+                await self._metrics_runner.setup()
+                await web.TCPSite(self._metrics_runner, self._options.prometheus_host or "127.0.0.1", port).start()
         except BaseException:
             await self.__aexit__()
             raise
@@ -78,6 +83,7 @@ class Server:
 
     async def __aexit__(self, *exception: object) -> None:
         await self._runner.cleanup()
+        await self._metrics_runner.cleanup()
         if self._sync is not None:
             await asyncio.to_thread(self._sync.close)
         await self.roster.close()
@@ -85,8 +91,11 @@ class Server:
 
     @property
     def url(self) -> str:
-        host, port, *_ = self._runner.addresses[0]
-        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        return url_of(self._runner)
+
+    @property
+    def metrics_url(self) -> str | None:
+        return url_of(self._metrics_runner) if self._metrics_runner.addresses else None
 
     @property
     def waiting(self) -> int:
@@ -109,6 +118,11 @@ class Server:
             raise ConfigError("--sync must be a URL such as redis://host:6379/0") from None
         self._metrics.add_gauge("sync_connected", "1 while Redis answers.", lambda: sync.stats()["connected"])
         await asyncio.to_thread(sync.wait_until_warm, WARM_UP_SECONDS)
+
+    async def _handle_scrape(self, request: web.BaseRequest) -> web.Response:
+        if request.path == "/metrics" and request.method in ("GET", "HEAD"):
+            return self._metrics.page()
+        return HttpError(404, "only GET /metrics is served on this port").response()
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         if not is_forwarded(request.method, request.path):
@@ -158,11 +172,12 @@ class Server:
                 self._drained.set()
 
     def _check_key(self, request: web.BaseRequest) -> None:
-        if self._key is None:
+        if not self._keys:
             return
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
         offered = [token.strip() if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key", "")]
-        if not sum(hmac.compare_digest(key.encode(errors="surrogateescape"), self._key) for key in offered):
+        pairs = [(one.encode(errors="surrogateescape"), key) for one in offered for key in self._keys]
+        if not sum(hmac.compare_digest(*pair) for pair in pairs):
             raise HttpError(401, "the API key is missing or wrong")
 
     def _page(self, request: web.BaseRequest) -> web.Response:
@@ -173,9 +188,9 @@ class Server:
             raise HttpError(status, f"{request.method} {request.rel_url.raw_path[:200]} is not served")
         if path == "/health":
             return self._health()
+        self._check_key(request)
         if path == "/metrics":
             return self._metrics.page()
-        self._check_key(request)
         if path == "/workers":
             return json_response({"workers": self._describe_workers()})
         cards = self.roster.catalog.cards
@@ -198,11 +213,16 @@ class Server:
         for stats in self.router.worker_stats():
             worker, monitor = stats.worker, self.roster.monitors.get(stats.worker.base_url)
             row = {name: getattr(worker, name) for name in ("url", "role", "model", "capacity", "max_load", "kv_usage")}
-            row["engine"] = None if monitor is None else monitor.facts.kind
+            row["engine"] = None if monitor is None else monitor.facts.engine.name
             row["models"] = [] if monitor is None else [card["id"] for card in monitor.facts.models]
             row["adapters"] = sorted(worker.adapters)
             rows.append(row | {one.name: getattr(stats, one.name) for one in dataclasses.fields(stats)[1:]})
         return rows
+
+
+def url_of(runner: web.BaseRunner) -> str:
+    host, port, *_ = runner.addresses[0]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def json_response(document: object) -> web.Response:

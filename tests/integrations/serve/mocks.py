@@ -13,6 +13,8 @@ from typing import NamedTuple
 import aiohttp
 from aiohttp import web
 
+from tests.integrations.serve.pages import models
+
 WORDS = ["Hello", ", data: [DONE]", " world"]
 CACHED_TOKENS = 7
 RESPONSE_NUMBERS = itertools.count()
@@ -87,11 +89,12 @@ class Engine:
     """Answers WORDS in the dialect of each route, and GET requests from `pages`.
 
     `fault` is a status to give, or (what, n): "stall", "crash", "stop" or "error" after n words. A stall lasts until
-    `go_on` is set. Any of these may be changed while it runs.
+    `go_on` is set. Any of these may be changed while it runs. A `Fleet` stops an engine that is "never up" at once, and
+    one that is "down" once the server has read it.
     """
 
     def __init__(self, fault=None, pages=None):
-        self.fault, self.pages = fault, {"/health": "", **(pages or {})}
+        self.fault, self.pages = fault, {"/health": "", **models("someone", "m"), **(pages or {})}
         self.seen, self.stored, self.prompt_logprobs = [], set(), []
         self.busy = self.port = 0
         self.go_on = asyncio.Event()
@@ -186,10 +189,15 @@ class Fleet(contextlib.AsyncExitStack):
     async def add(self, fault=None, pages=None, kind=Engine):
         self.engines.append(engine := await kind(fault, pages).start())
         self.push_async_callback(engine.stop)
-        if fault == "down":
-            await engine.stop()
-            self.enter_context(socket.socket()).bind(("127.0.0.1", engine.port))  # keeps the port ours
+        if fault == "never up":
+            await self.take_down(engine)
         return engine
+
+    async def take_down(self, engine):
+        await engine.stop()
+        holder = self.enter_context(socket.socket())
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", engine.port))  # keeps the port ours
 
     async def start(self, *faults, flags="--policy round_robin"):
         """A server in front of the engines added so far, and of one more for each fault."""
@@ -206,6 +214,9 @@ class Fleet(contextlib.AsyncExitStack):
         self.router = make_router(self.options, self.clock)
         self.server = await self.enter_async_context(Server(self.router, self.options))
         await self.connect(self.server.url)
+        for engine in self.engines:
+            if engine.fault == "down":
+                await self.take_down(engine)
 
     async def connect(self, url):
         self.url = url

@@ -1,8 +1,9 @@
 """What each engine says about itself, cut down to the fields that are read. The names are those of its source."""
 
 
-def models(owner, *names, adapters=()):
-    cards = [{"id": name, "object": "model", "owned_by": owner, "parent": None} for name in names]
+def models(owner, *names, adapters=(), share_weights=True):
+    root = {"root": names[0]} if share_weights else {}
+    cards = [{"id": name, "object": "model", "owned_by": owner, "parent": None, **root} for name in names]
     cards += [{"id": name, "object": "model", "owned_by": owner, "parent": names[0]} for name in adapters]
     return {"/v1/models": {"object": "list", "data": cards}}
 

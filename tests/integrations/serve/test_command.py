@@ -16,7 +16,7 @@ from tests.integrations.serve.process import launch
 GATEWAY_LINE = """smg launch --host=127.0.0.1 --policy cache_aware --cache-threshold 0.5 --router-api-key key
 --request_timeout_secs 600 --retry-max-retries 3 --retry-initial-backoff-ms 10 --max-payload-size 1000 --dp-aware
 --max-concurrent-requests -1 --health-check-interval-secs 30 --health-failure-threshold 2 --log-level warn
---prometheus-port 29000 --tokenizer-path /models/m --cb-failure-threshold 5"""
+--eviction-interval 60 --history-backend none --tokenizer-path /models/m --cb-failure-threshold 5"""
 
 
 @in_fleet
@@ -27,7 +27,7 @@ async def test_a_gateways_launch_line_then_sighup_then_sigterm(fleet, tmp_path):
     process = await launch(fleet, *GATEWAY_LINE.split(), "--config", config, stderr=subprocess.PIPE)
     assert fleet.url.startswith("http://127.0.0.1:")
     warning = (await process.stderr.readline()).decode().split()
-    assert [word for word in warning if word.startswith("--")] == ["--prometheus-port", "--tokenizer-path"]
+    assert warning[-3:] == ["--eviction-interval", "--history-backend", "--tokenizer-path"]
     assert (await fleet.post("/v1/chat/completions", chat_body(), headers=key))[0] == 200
     assert (await fleet.post("/v1/chat/completions", chat_body("x" * 1000), headers=key))[0] == 413
 
@@ -83,7 +83,7 @@ async def test_a_reload_keeps_what_stays_and_drains_what_goes(fleet, tmp_path, c
     assert [await fleet.chat("x" * 4000, model=model) for model in "abc"] == [WORDS, 404, WORDS]
     assert (before[0].capacity, before[0].max_load, fleet.router.policies.get_policy("c").name) == (9000, 3, "random")
     assert fleet.router.worker_stats()[0].matched_tokens > 900
-    assert [card["id"] for card in sorted((await fleet.get("/v1/models"))[1]["data"], key=str)] == ["a", "c"]
+    assert [card["id"] for card in sorted((await fleet.get("/v1/models"))[1]["data"], key=str)] == ["a", "c", "m"]
 
 
 @pytest.mark.parametrize(
@@ -99,6 +99,9 @@ async def test_a_reload_keeps_what_stays_and_drains_what_goes(fleet, tmp_path, c
         ("--queue --queue-size 0", "--queue-size of at least 1"),
         ("--capacity 1MM", "must be a number from 1"),
         ("--api-key=", "the API key is empty"),
+        ("--api-key s3cret --api-key=", "the API key is empty"),
+        ("--model-alias a", "must be ALIAS=MODEL"),
+        ("--model-alias a=b --model-alias a=c", "one name to two models"),
     ],
 )
 def test_a_wrong_launch_line_is_refused_with_its_cause(line, complaint, capsys):
@@ -108,3 +111,41 @@ def test_a_wrong_launch_line_is_refused_with_its_cause(line, complaint, capsys):
         status = exit.code
     error = capsys.readouterr().err
     assert (status, complaint in error, "s3cret" in error) == (2, True, False), error
+
+
+@pytest.mark.parametrize("program", ["", "smg launch", "python -m sglang_router.launch_server"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--tenant-api-key team:s3cret",
+        "--tls-cert-path cert.pem --tls-key-path key.pem",
+        "--router-tls_cert_path=cert.pem",
+        "--ca-cert-paths ca.pem",
+        "--jwt-issuer https://login.invalid",
+        "--control-plane-api-keys 1:me:admin:s3cret",
+        "--rate-limit-tokens-per-second 5",
+        "--tenant-rate-limit-enabled",
+        "--trust-tenant-header",
+        "--header-read-timeout-secs 5",
+        "--mm-allowed-media-domains images.invalid",
+        "--history-backend postgres",
+        "--guard-of-a-later-release=s3cret",
+    ],
+)
+def test_a_flag_that_protects_is_obeyed_or_stops_the_server_in_one_line(program, flags, capsys):
+    status = main(f"{program} --worker-urls http://127.0.0.1:1 {flags}".split())
+    (line,) = capsys.readouterr().err.splitlines()
+    named = flags.split()[0].partition("=")[0].replace("router-", "").replace("_", "-")
+    assert (status, named in line, "s3cret" in line) == (2, True, False), line
+
+
+@in_fleet
+async def test_flags_win_over_the_file(fleet, tmp_path):
+    engine, config = await fleet.add(), tmp_path / "fleet.json"
+    config.write_text(json.dumps({"report_ttl": 1000, "workers": [{"url": engine.url, "capacity": 1000}]}))
+    await fleet.serve(*f"--config {config} --capacity 5k --cache-threshold 0.9 --load-monitor-interval 5".split())
+    (worker,), policy = fleet.router.workers, fleet.router.policies.default_policy
+    assert (worker.capacity, policy.name, policy.cache_threshold) == (5000, "cache_aware", 0.9)
+    fleet.router.report_load(worker, kv_usage=0.5)
+    fleet.skipped += 16
+    assert fleet.router.worker_stats()[0].worker.kv_usage is None

@@ -71,6 +71,8 @@ async def test_unusual_answers_from_a_worker_under_a_path(fleet, answer, status)
             heads.append(head.decode().split("\r\n"))
             await reader.readexactly(len(json.dumps({"text": "hi"})))
             writer.write(answer)
+        else:
+            writer.write(b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n")
         writer.close()
 
     worker = await fleet.enter_async_context(await asyncio.start_server(reply, "127.0.0.1", 0))

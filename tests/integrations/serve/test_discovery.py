@@ -77,7 +77,7 @@ async def test_a_request_goes_only_to_workers_that_list_its_model_or_adapter(fle
         ({"model": "sql"}, [0, 0, 6]),
         ({"model": "b:sql"}, [0, 0, 6]),
         ({"model": "b", "lora_path": "sql"}, [0, 0, 6]),
-        ({"model": "unlisted"}, [2, 2, 2]),
+        ({"model": "unlisted"}, [0, 0, 0]),
     ]:
         for engine in fleet.engines:
             engine.seen.clear()

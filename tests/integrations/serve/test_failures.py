@@ -66,10 +66,10 @@ async def test_a_lone_worker_is_asked_again_after_a_wait(fleet):
     assert await chat == WORDS
 
 
-@pytest.mark.parametrize("flags, status", [("", 503), ("--disable-health-check", 502)])
+@pytest.mark.parametrize("fault, flags, status", [("never up", "", 503), ("down", "--disable-health-check", 502)])
 @in_fleet
-async def test_what_the_client_hears_when_every_worker_is_down(fleet, flags, status):
-    await fleet.start("down", flags=flags)
+async def test_what_the_client_hears_when_every_worker_is_down(fleet, fault, flags, status):
+    await fleet.start(fault, flags=flags)
     with pytest.raises(openai.APIStatusError) as caught:
         await fleet.openai().chat.completions.create(**chat_body())
     assert (caught.value.status_code, caught.value.type) == (status, "api_error")
@@ -77,12 +77,13 @@ async def test_what_the_client_hears_when_every_worker_is_down(fleet, flags, sta
 
 @pytest.mark.parametrize("stream, size, status", [(True, 10, 502), (True, 2**24, 502), (False, 2**24, 504)])
 @in_fleet
-async def test_a_frozen_worker_that_never_reads_the_body_times_out(fleet, stream, size, status):
+async def test_a_frozen_worker_that_never_reads_the_body_times_out(fleet, stream, size, status, tmp_path):
     frozen = fleet.enter_context(socket.create_server(("127.0.0.1", 0)))  # the kernel still accepts connections
     timeout = "--token-timeout-secs" if stream else "--request-timeout-secs"
     url = f"http://127.0.0.1:{frozen.getsockname()[1]}"
+    (config := tmp_path / "fleet.json").write_text(json.dumps({"workers": [{"url": url, "model": "m"}]}))
     await fleet.serve(
-        timeout, "0.3", "--health-check-timeout-secs", "0.01", "--disable-health-check", "--worker-urls", url
+        *f"{timeout} 0.3 --health-check-timeout-secs 0.01 --disable-health-check --config {config}".split()
     )
     body = io.BytesIO(json.dumps({"prompt": "x" * size, "stream": stream}).encode())
     async with fleet.http.post("/v1/completions", data=body) as response:

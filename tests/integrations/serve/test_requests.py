@@ -176,14 +176,14 @@ async def test_requests_past_the_limits_get_429(fleet):
 
 
 @in_fleet
-async def test_a_key_guards_everything_but_health_and_metrics(fleet, caplog):
+async def test_a_key_guards_everything_but_health(fleet, caplog):
     await fleet.start(500, flags="--api-key s3cret --log-level debug")
     caplog.set_level("DEBUG", "radixlib")
     for headers in [{}, {"Authorization": "Bearer s3cre"}, {"Authorization": "s3cret"}, {"X-Api-Key": "é"}]:
         status, text = await fleet.post("/v1/chat/completions", chat_body(), headers=headers)
         assert (status, json.loads(text)["error"]["type"]) == (401, "authentication_error")
     pages = ["/health", "/metrics", "/workers", "/v1/models", "/v1/responses/resp_1"]
-    assert [(await fleet.get(path))[0] for path in pages] == [200, 200, 401, 401, 401]
+    assert [(await fleet.get(path))[0] for path in pages] == [200, 401, 401, 401, 401]
     assert fleet.counts() == [0]
 
     await fleet.post("/v1/chat/completions", chat_body("private words"), headers={"X-Api-Key": "s3cret"})
@@ -192,6 +192,25 @@ async def test_a_key_guards_everything_but_health_and_metrics(fleet, caplog):
     assert "answered 500" in caplog.text
     assert "s3cret" not in caplog.text
     assert "private" not in caplog.text
+
+
+@in_fleet
+async def test_every_key_that_is_given_opens_the_server_and_workers_get_only_the_first(fleet):
+    await fleet.start(None, flags="--api-key one --api-key two")
+    for key, status in ("one", 200), ("two", 200), ("three", 401):
+        assert (await fleet.post("/v1/chat/completions", chat_body(), headers={"X-Api-Key": key}))[0] == status
+    sent = [(seen.headers["Authorization"], seen.headers.get("X-Api-Key")) for seen in fleet.engines[0].seen]
+    assert sent == [("Bearer one", None)] * 2
+
+
+@in_fleet
+async def test_metrics_have_a_port_of_their_own_that_needs_no_key_and_serves_nothing_else(fleet):
+    await fleet.start(None, flags="--api-key key --prometheus-port 0")
+    assert fleet.engines[0].url in (await fleet.get("/metrics", headers={"X-Api-Key": "key"}))[1]
+    assert fleet.server.metrics_url.startswith("http://127.0.0.1:")
+    await fleet.connect(fleet.server.metrics_url)
+    assert fleet.engines[0].url in (await fleet.get("/metrics"))[1]
+    assert ((await fleet.get("/workers"))[0], await fleet.chat()) == (404, 404)
 
 
 @in_fleet
