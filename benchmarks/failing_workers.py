@@ -6,13 +6,9 @@ Run it as `python -m benchmarks.failing_workers`.
 import argparse
 import math
 import sys
-from contextlib import nullcontext
-from pathlib import Path
 from statistics import fmean
-from unittest.mock import patch
 
 from benchmarks import report
-from benchmarks.decisions.baselines import router_of
 from benchmarks.workloads import TRACES
 from radixlib.replay import Hardware, Trace, read_trace, simulate
 from tests.routing.sick_fleet import SickFleet
@@ -71,18 +67,11 @@ def mean_first_token(trace: Trace, speeds: tuple[float, ...], pace: float, polic
     ).ttft_mean
 
 
-def unequal_workers(earlier: type | None) -> None:
-    trace = read_trace(TRACES / "mooncake" / "conversation_trace.jsonl")[:REQUESTS]
-    columns = [(f"`{policy}`", policy, None) for policy in POLICIES[:3]]
-    columns += [("Earlier `least_delay`", "least_delay", earlier)] if earlier else []
-    header = ["Workers' tokens a second", "Pace", *(heading for heading, _, _ in columns)]
-    table = report.LiveTable(header, unpublished=len(columns) - 3)
+def unequal_workers() -> None:
+    trace, policies = read_trace(TRACES / "mooncake" / "conversation_trace.jsonl")[:REQUESTS], POLICIES[:3]
+    table = report.LiveTable(["Workers' tokens a second", "Pace", *(f"`{policy}`" for policy in policies)])
     for label, speeds, pace in UNEQUAL_FLEETS:
-        cells = [label, f"{pace:g}"]
-        for _, policy, router in columns:
-            with patch("radixlib.replay._simulation.fleet.Router", router) if router else nullcontext():
-                cells.append(f"{mean_first_token(trace, speeds, pace, policy):.2f}")
-        table.add(cells)
+        table.add([label, f"{pace:g}", *(f"{mean_first_token(trace, speeds, pace, one):.2f}" for one in policies)])
     table.save(
         "unequal_workers",
         f"Mean seconds to the first token, on the first {REQUESTS:,} requests of Mooncake's conversation trace. Each\n"
@@ -92,13 +81,12 @@ def unequal_workers(earlier: type | None) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--earlier", type=Path, help="a built checkout, whose least_delay becomes one more column")
-    options = parser.parse_args()
+    parser.parse_args()
     if not (TRACES / "mooncake").is_dir():
         parser.error(f"mooncake/ is not in {TRACES}; set RADIXLIB_TRACES to its parent")
     is_met = sick_workers()
     print("\n" if is_met else "\nMISSED: least_delay gives a sick worker too much, or a recovered one too little.\n")
-    unequal_workers(options.earlier and router_of(options.earlier))
+    unequal_workers()
     return int(not is_met)
 
 

@@ -107,7 +107,6 @@ def fit_preset(name, preset):
         f"# Fitted to NVIDIA's {SOURCE} by benchmarks/fit_presets.py.",
         f"# The mean (and worst) error is {errors[0]} for a prefill step, and {errors[1]} for a decode step.",
         *(f"{key} = {value:_.10g}" for key, value in settings.items()),
-        "cache_answers = true",
     ]
     (FOLDER / f"{name}.toml").write_text("\n".join(lines) + "\n", encoding="utf-8")
     return [f"`{name}`", preset.about, f"{capacity:,}", *errors]

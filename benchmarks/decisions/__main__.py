@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from fnmatch import fnmatch
 from functools import partial
-from pathlib import Path
 
 from benchmarks import decisions, report
 from benchmarks.decisions import eviction, policies, queueing
-from benchmarks.decisions.runner import EARLIER, OURS, Goal, Runner
+from benchmarks.decisions.runner import OURS, Goal, Runner
 from benchmarks.workloads import TRACES
 
 PARTS = {"policies": policies, "queue": queueing, "eviction": eviction}
@@ -26,7 +25,6 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--policy", nargs="+", help=f"name, or name:option=value (default: {' '.join(POLICIES)})")
     add("--runs", type=int, default=3, help="in each setting, at paces 2%% apart (default: %(default)s)")
     add("--share", type=float, default=1, help="of each trace, from its start (default: all)")
-    add("--earlier", type=Path, help="a built checkout, whose least_delay becomes one more column")
     add("--reuse", action="store_true", help="keep the baselines' scores of earlier runs, while tuning least_delay")
     add("--jobs", type=int, help="simulations at a time (default: one for each core)")
     options = parser.parse_args(argv)
@@ -36,15 +34,13 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
         name: [row for row in PARTS[name].SETTINGS if any(fnmatch(row.name, pattern) for pattern in options.settings)]
         for name in options.parts or (["policies"] if options.policy else PARTS)
     }
-    options.policy = (options.policy or POLICIES) + [EARLIER] * bool(options.earlier)
+    options.policy = options.policy or POLICIES
     if not any(options.settings.values()):
         parser.error(f"--settings matches none. {known}")
     if options.runs < 1 or not 0 < options.share <= 1 or (options.jobs is not None and options.jobs < 1):
         parser.error("--runs and --jobs must be at least 1, and --share above 0 and at most 1")
     if not (TRACES / "mooncake").is_dir() or not (TRACES / "agent-sessions").is_dir():
         parser.error(f"mooncake/ and agent-sessions/ are not both in {TRACES}; set RADIXLIB_TRACES to their parent")
-    if options.earlier and not (options.earlier / "radixlib").is_dir():
-        parser.error(f"--earlier: {options.earlier} is not a checkout of radixlib")
     return options
 
 
@@ -57,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parse_options(argv)
     goals: list[Goal] = []
     with ProcessPoolExecutor(options.jobs) as pool:
-        runner = Runner(pool, runs=options.runs, share=options.share, earlier=options.earlier, reuse=options.reuse)
+        runner = Runner(pool, runs=options.runs, share=options.share, reuse=options.reuse)
         for name, settings in options.settings.items():
             if not settings:
                 continue

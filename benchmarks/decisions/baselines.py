@@ -1,10 +1,5 @@
 """Routing rules that the library does not ship, for `least_delay` to be measured against."""
 
-import importlib
-import sys
-from functools import cache
-from pathlib import Path
-
 from radixlib import RoutingPolicy
 
 
@@ -22,23 +17,3 @@ class LMetric(RoutingPolicy):
 
         self._turn = (self._turn + 1) % len(workers)  # equals take turns
         return min([*workers[self._turn :], *workers[: self._turn]], key=score)
-
-
-@cache
-def router_of(checkout: Path) -> type:
-    """The `Router` class of another built checkout, loaded beside this one's."""
-
-    def unload() -> dict:
-        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] == "radixlib"}
-
-    ours = unload()
-    sys.path.insert(0, str(checkout))
-    try:
-        theirs = importlib.import_module("radixlib")
-        if checkout.resolve() not in Path(theirs.__file__).resolve().parents:
-            raise ValueError(f"{checkout} is not a checkout of radixlib")
-        return theirs.Router
-    finally:
-        sys.path.remove(str(checkout))
-        unload()
-        sys.modules.update(ours)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from benchmarks import report
-from benchmarks.decisions.runner import EARLIER, OURS, Case, Goal, Runner, Score, average
+from benchmarks.decisions.runner import OURS, Case, Goal, Runner, Score, average
 from benchmarks.decisions.settings import Setting
 
 TUNED = "kv_cost_tuned"
@@ -11,7 +11,7 @@ BASELINES = ["cache_aware", "load_balanced_cache_aware", "kv_cost", TUNED, "lmet
 # `kv_cost_tuned` takes the best of these in each setting.
 WEIGHTED = ["kv_cost", *(f"kv_cost:prefill_load_scale={weight}" for weight in (4, 16, 64, 256, 1024))]
 TPOT_GOAL = 1.05  # times the best of the baselines
-HEADINGS = {TUNED: "`kv_cost`, best weight", "lmetric": "LMetric", EARLIER: "Earlier `least_delay`"}
+HEADINGS = {TUNED: "`kv_cost`, best weight", "lmetric": "LMetric"}
 MIXED = "mixed speeds"
 
 SETTINGS = [
@@ -53,8 +53,6 @@ def goals_of(group: str, scores: dict[str, Score]) -> Iterator[Goal]:
         yield Goal(f"{group}: first token over the best baseline's", ours.ttft_mean / min(others).ttft_mean, 1)
         best = min(other.tpot_mean for other in others)
         yield Goal(f"{group}: time per token over the best baseline's", ours.tpot_mean / best, TPOT_GOAL)
-    elif group == MIXED and EARLIER in scores:
-        yield Goal(f"{group}: first token over the earlier rule's", ours.ttft_mean / scores[EARLIER].ttft_mean, 1)
 
 
 def compare(settings: Sequence[Setting], runner: Runner, policies: Sequence[str]) -> tuple[str, list[Goal]]:

@@ -3,19 +3,16 @@
 import json
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
-from contextlib import nullcontext
 from functools import partial
-from pathlib import Path
 from statistics import geometric_mean
 from typing import NamedTuple
-from unittest.mock import patch
 
-from benchmarks.decisions.baselines import LMetric, router_of
+from benchmarks.decisions.baselines import LMetric
 from benchmarks.decisions.settings import Setting, run
 from benchmarks.report import RESULTS
 from radixlib.replay.units import parse_policy
 
-OURS, EARLIER = "least_delay", "earlier"
+OURS = "least_delay"
 PACE_STEP = 0.02  # a busy fleet is chaotic, so each figure is the mean of runs whose paces are this far apart
 BASELINE_SCORES = RESULTS / "decisions-baselines.jsonl"
 
@@ -53,25 +50,23 @@ def average(scores: Iterable[Score]) -> Score:
     return Score(*map(geometric_mean, zip(*scores, strict=True)))
 
 
-def score_of(trial: tuple[Case, int], share: float, earlier: Path | None) -> Score:
+def score_of(trial: tuple[Case, int], share: float) -> Score:
     """The first run has the setting's own pace, and the others are ever further from it, on alternate sides."""
     (setting, policy, eviction, events, queue), number = trial
     pace = 1 + PACE_STEP * ((number + 1) // 2) * (-1) ** number
     options = {"seed": number, "pace": pace, "share": share, "eviction": eviction, "events": events, "queue": queue}
-    spec = LMetric() if policy == "lmetric" else OURS if policy == EARLIER else parse_policy(policy)
-    with patch("radixlib.replay._simulation.fleet.Router", router_of(earlier)) if policy == EARLIER else nullcontext():
-        result = run(setting, policy=spec, **options)
+    result = run(setting, policy=LMetric() if policy == "lmetric" else parse_policy(policy), **options)
     return Score(*(getattr(result, name) for name in Score._fields))
 
 
 class Runner:
     """With `reuse`, the baselines keep the scores of earlier runs, which saves most of the time of tuning our rule."""
 
-    def __init__(self, pool: Executor, *, runs: int, share: float, earlier: Path | None, reuse: bool) -> None:
+    def __init__(self, pool: Executor, *, runs: int, share: float, reuse: bool) -> None:
         self._pool = pool
         self._runs = runs
         self._share = share
-        self._score_of = partial(score_of, share=share, earlier=earlier)
+        self._score_of = partial(score_of, share=share)
         RESULTS.mkdir(parents=True, exist_ok=True)
         BASELINE_SCORES.touch()
         lines = BASELINE_SCORES.read_text("utf-8").splitlines() if reuse else []

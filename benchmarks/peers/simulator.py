@@ -23,7 +23,11 @@ WORKERS = 8
 DYNAMO_SPEEDS = Path(__file__).with_name("dynamo_speeds.toml")
 
 # Each side is a whole program, from the interpreter's start. Its last line of output is its peak memory.
-OURS = "import sys, radixlib.cli; assert radixlib.cli.main(sys.argv[1:]) == 0"
+OURS = """
+import sys, radixlib.cli, benchmarks.answers
+benchmarks.answers.make_answers_up()  # as Dynamo does
+assert radixlib.cli.main(sys.argv[1:]) == 0
+"""
 DYNAMO = f"""
 import json, sys
 from dynamo._core import run_mocker_trace_replay

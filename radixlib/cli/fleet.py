@@ -10,7 +10,9 @@ from typing import Any
 from radixlib.cli.arguments import Gather, list_of, one
 from radixlib.cli.common import add_common_options, load_trace, sizes_of
 from radixlib.replay import Hardware, Trace, draw_sessions, simulate, units
-from radixlib.replay.hardware import preset_names
+from radixlib.replay._reports.fleet_report import Conditions
+from radixlib.replay._simulation.fleet import lists_all_hardware
+from radixlib.replay.hardware import DEFAULT_PRESET, as_hardware, preset_names
 from radixlib.replay.target import parse_target
 
 _SPEEDS = (
@@ -44,9 +46,8 @@ def add_fleet_options(command: argparse.ArgumentParser, *, workers: str, decode_
     group.add_argument(
         "--hardware",
         type=one(Hardware.load),
-        default=Hardware(),
         metavar="NAME|FILE",
-        help=f"{presets}, or a TOML file; the options below override it",
+        help=f"{presets}, or a TOML file; the options below override it, or else describe a worker themselves",
     )
     for name, parse, meaning in _SPEEDS:
         flag = f"--{name.replace('_', '-')}"
@@ -86,9 +87,28 @@ def load_traffic(options: argparse.Namespace) -> Trace:
 
 def fixed_arguments(options: argparse.Namespace) -> dict[str, Any]:
     """Those arguments of `simulate` that are the same in every run."""
-    speeds = {name: value for name, _, _ in _SPEEDS if (value := getattr(options, name)) is not None}
     plain = ("config", "seed", "closed_loop", "events", "queue", "target")
-    return {name: getattr(options, name) for name in plain} | {"hardware": replace(options.hardware, **speeds)}
+    return {name: getattr(options, name) for name in plain} | {"hardware": hardware_of(options)}
+
+
+def hardware_of(options: argparse.Namespace) -> Hardware:
+    if speeds := _speeds_of(options):
+        return replace(options.hardware or Hardware(), **speeds)
+    return as_hardware(options.hardware)
+
+
+def conditions_of(options: argparse.Namespace) -> Conditions:
+    is_told = options.hardware or _speeds_of(options) or lists_all_hardware(options.config)
+    return Conditions.of(fixed_arguments(options), assumes_hardware=not is_told)
+
+
+def require_hardware(options: argparse.Namespace) -> None:
+    is_described = options.prefill_rate and options.decode_rate and options.capacity
+    if not (options.hardware or is_described or lists_all_hardware(options.config)):
+        raise ValueError(
+            f"a plan is only as good as its hardware, so give that, as in --hardware {DEFAULT_PRESET}; "
+            f"the presets are {', '.join(preset_names())}, and a TOML file describes any other"
+        )
 
 
 def combinations(options: argparse.Namespace, **more: Sequence[Any]) -> list[dict[str, Any]]:
@@ -113,8 +133,12 @@ def check_runs(trace: Trace, runs: Sequence[Mapping[str, Any]], fixed: Mapping[s
 
 
 def _worker_sizes(option: str, texts: Sequence[str], options: argparse.Namespace) -> list[int | None]:
-    bytes_per_token = options.kv_bytes_per_token or options.hardware.kv_bytes_per_token
+    bytes_per_token = options.kv_bytes_per_token or hardware_of(options).kv_bytes_per_token
     sizes = sizes_of(option, texts, bytes_per_token)
     if None in sizes:
         raise ValueError(f"{option}: a worker's capacity cannot be unlimited; give a size, or use `radixlib curve`")
     return sizes
+
+
+def _speeds_of(options: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name, _, _ in _SPEEDS if (value := getattr(options, name)) is not None}

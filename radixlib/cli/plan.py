@@ -13,8 +13,10 @@ from radixlib.cli.fleet import (
     add_target_option,
     check_runs,
     combinations,
+    conditions_of,
     fixed_arguments,
     load_traffic,
+    require_hardware,
 )
 from radixlib.replay import SimulationResult, plan, plot, units
 from radixlib.replay._reports import fleet_report, report
@@ -38,6 +40,7 @@ def add_options(command: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    require_hardware(options)
     fixed, runs = fixed_arguments(options), combinations(options)
     sizes = {
         name: None if (given := getattr(options, name)) == [None] else given for name in ("workers", "decode_workers")
@@ -60,7 +63,7 @@ def run(options: argparse.Namespace) -> int:
             )
         )
     else:
-        print(fleet_report.plan_text(trace, plans, fleet_report.Conditions.of(fixed), limited=is_limited))
+        print(fleet_report.plan_text(trace, plans, conditions_of(options), limited=is_limited))
     if options.plot:
         plot(plans, options.plot, title=report.title_of(trace))
     return _NO_FLEET if all(found.reason for found in plans) else 0

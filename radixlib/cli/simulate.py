@@ -9,6 +9,7 @@ from radixlib.cli.fleet import (
     add_target_option,
     check_runs,
     combinations,
+    conditions_of,
     fixed_arguments,
     load_traffic,
 )
@@ -37,7 +38,7 @@ def run(options: argparse.Namespace) -> int:
     if options.json:
         print(report.as_json(trace, list(map(asdict, results)), hardware=report.finite_fields(fixed["hardware"])))
     else:
-        print(fleet_report.simulation_text(trace, results, fleet_report.Conditions.of(fixed)))
+        print(fleet_report.simulation_text(trace, results, conditions_of(options)))
     if options.plot:
         plot(results, options.plot, title=report.title_of(trace))
     return 0

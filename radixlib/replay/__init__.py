@@ -1,7 +1,5 @@
 """Replay a trace through the real cache and router, to size a cache or a fleet without a GPU."""
 
-import sys
-
 from radixlib.replay.hardware import Hardware
 from radixlib.replay.measures import SimulationResult
 from radixlib.replay.planner import Plan, plan
@@ -30,14 +28,3 @@ __all__ = [
     "read_trace",
     "simulate",
 ]
-
-# Release 0.1 had these modules directly in this package, and they can still be imported from there.
-for _folder, _names in (
-    ("_bounds", "optimal"),
-    ("_common", "checks hashing runs"),
-    ("_reading", "builder fields request_logs sources"),
-    ("_reports", "report"),
-    ("_simulation", "engine fleet"),
-):
-    for _name in _names.split():
-        globals()[_name] = sys.modules[f"{__name__}.{_name}"] = sys.modules[f"{__name__}.{_folder}.{_name}"]

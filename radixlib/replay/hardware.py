@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 from radixlib import ConfigError
 from radixlib.replay._common.checks import check_count, check_real
 
+DEFAULT_PRESET = "llama-70b-h100x4"
+
 _PRESETS = Path(__file__).with_name("presets")
 _SLOWEST = 1e-3
 _LONGEST_FILE = 2**16
@@ -41,8 +43,6 @@ class Hardware:
     """Tokens of context per second that a decode step reads. It reads all of each request's."""
     host_rate: float = 100_000
     """Tokens of KV per second that a worker loads from its host tier."""
-    cache_answers: bool = False
-    """Whether an answer's KV stays in the cache for the next turn, as it does in vLLM and SGLang."""
     capacity: int = 1_000_000
     """Tokens of KV cache."""
     kv_bytes_per_token: float | None = None
@@ -65,8 +65,6 @@ class Hardware:
             check_real("kv_bytes_per_token", self.kv_bytes_per_token, 1, 1e12)
         if self.gpus is not None:
             check_count("gpus", self.gpus, 1)
-        if not isinstance(self.cache_answers, bool):
-            raise TypeError(f"cache_answers must be true or false, not {self.cache_answers!r}")
         if not isinstance(self.name, str | None):
             raise TypeError(f"name must be a str, not {self.name!r}")
 
@@ -80,6 +78,7 @@ class Hardware:
             if len(content) > _LONGEST_FILE:
                 raise ValueError(f"a hardware file has at most {_LONGEST_FILE:,} bytes")
             settings = tomllib.loads(content.decode(json.detect_encoding(content)))
+            settings.pop("cache_answers", None)  # stored files may have it; every engine caches its answers
             known = [field.name for field in fields(cls)]
             for name in settings:
                 if name not in known:
@@ -105,7 +104,7 @@ def as_hardware(hardware: object) -> Hardware:
         return Hardware.load(hardware)
     if not isinstance(hardware, Hardware | None):
         raise TypeError(f"hardware must be a Hardware, a preset's name or a file's path, not {hardware!r}")
-    return hardware or Hardware()
+    return hardware or Hardware.load(DEFAULT_PRESET)
 
 
 def scaled(hardware: Hardware, speed: float) -> Hardware:

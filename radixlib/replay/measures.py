@@ -13,6 +13,10 @@ from radixlib.replay.hardware import Hardware, prefill_seconds
 from radixlib.replay.target import Target, within
 from radixlib.replay.trace import Trace
 
+# A fleet falls behind once its queues grow by this many seconds in each second, and by this many in all.
+_STEADY_GROWTH = 0.02
+_NOTICEABLE_WAIT = 1
+
 
 @dataclass(frozen=True, kw_only=True)
 class SimulationResult:
@@ -29,7 +33,7 @@ class SimulationResult:
     speedup: float
     requests: int
     rejected: int
-    """Requests too long for their worker's whole memory. They count as misses, and have no times."""
+    """Requests too long for their worker's memory, or over every `max_load`. They are misses, and have no times."""
     waited_for_memory: int
     """Requests whose turn had come, but for which running requests left no room."""
     input_tokens: int
@@ -60,6 +64,8 @@ class SimulationResult:
     host_hit_tokens: int = 0
     """Of `hit_tokens`, those that were loaded from a host tier."""
     routers: int = 1
+    keeps_up: bool = True
+    """Whether the fleet serves requests as fast as they come. If not, its times depend on the trace's length."""
 
 
 class Log:
@@ -91,10 +97,12 @@ class Log:
         later_tokens = np.maximum(outputs - 1, 0)
         waits, decoding = first_tokens - arrivals, ends - first_tokens
         tpots = decoding / np.maximum(later_tokens, 1)
-        work = self._prefill_work(served, prefillers)
+        prefills = self._prefill_seconds(served, prefillers)
+        work = np.bincount(np.array(self.workers)[served], prefills, len(prefillers))
         # A trace that arrives all at once has no span of its own, and is measured over the time taken to serve it.
         duration = max(float(ends.max() - arrivals.min()), float(work.max()))
-        arriving = float(np.ptp(arrivals)) or duration
+        span = float(np.ptp(arrivals))
+        prefill_load = float(work.mean()) / (span or duration)
         requests, input_tokens = len(trace) - warmup, int(trace.input_lengths[warmup:].sum())
         hit_tokens = sum(self.hit_tokens[warmup:])
         return {
@@ -114,20 +122,28 @@ class Log:
             "within_target": target and int((within(waits, target.ttft) & within(tpots, target.tpot)).sum()) / requests,
             "requests_per_second": len(served) / duration,
             "output_tokens_per_second": int(outputs.sum()) / duration,
-            "prefill_load": float(work.mean()) / arriving,
+            "prefill_load": prefill_load,
+            "keeps_up": not span or (prefill_load < 1 and not _queues_grow(arrivals, waits - prefills)),
             "imbalance": float(work.max() / work.mean()),
         }
 
-    def _prefill_work(self, served: NDArray[np.intp], prefillers: Sequence[Hardware]) -> NDArray[np.float64]:
-        """Each worker's seconds of prefill, if all its steps had been full."""
+    def _prefill_seconds(self, served: NDArray[np.intp], prefillers: Sequence[Hardware]) -> NDArray[np.float64]:
+        """Of each request, if all its steps had been full."""
         workers, ends = np.array(self.workers)[served], self._trace.input_lengths[served]
         starts = np.minimum(np.array(self.hit_tokens)[served], ends - 1)
-        work = np.zeros(len(prefillers))
+        prefills = np.zeros(len(served))
         for hardware in set(prefillers):
             seconds = prefill_seconds(hardware, starts, ends)
             seconds += hardware.step_overhead * (ends - starts) / hardware.prefill_chunk
-            work += np.bincount(workers, seconds, len(prefillers)) * [other == hardware for other in prefillers]
-        return work
+            prefills += seconds * np.array([other == hardware for other in prefillers])[workers]
+        return prefills
+
+
+def _queues_grow(arrivals: NDArray[np.float64], waits: NDArray[np.float64]) -> bool:
+    """From the first quarter of the requests to the last. Decoding and memory can hold them up, as prefill can."""
+    first, last = (arrivals <= np.quantile(arrivals, 0.25)), (arrivals >= np.quantile(arrivals, 0.75))
+    growth, elapsed = (np.median(values[last]) - np.median(values[first]) for values in (waits, arrivals))
+    return bool(growth > max(_STEADY_GROWTH * elapsed, _NOTICEABLE_WAIT))
 
 
 def _mean_span(groups: NDArray[np.int64], starts: NDArray[np.float64], ends: NDArray[np.float64]) -> float:

@@ -10,8 +10,8 @@ from typing import Any
 from radixlib.replay._bounds.best_case import BestCase
 from radixlib.replay._common.checks import check_count, check_flag, check_real
 from radixlib.replay._common.runs import check_capacity, warmup_requests
-from radixlib.replay._simulation.fleet import MAX_WORKERS, Fleet, build_fleet, lists_split_pools
-from radixlib.replay.hardware import as_hardware
+from radixlib.replay._simulation.fleet import MAX_WORKERS, Fleet, build_fleet, lists_all_hardware, lists_split_pools
+from radixlib.replay.hardware import DEFAULT_PRESET, as_hardware
 from radixlib.replay.measures import SimulationResult
 from radixlib.replay.simulator import simulate
 from radixlib.replay.target import Target
@@ -59,6 +59,8 @@ def plan(
 ) -> Plan:
     """The smallest fleet in which `share` of the requests meet `target`. `options` are those of `simulate`.
 
+    They must give the `hardware`. A fleet that does not keep up with the arrivals is no answer, whatever the target.
+
     With `split`, or a `config` that has split pools, both pools are sized, for the fewest workers in all. `workers`
     and `decode_workers` limit the sizes to choose from. The search assumes that more workers never do worse.
     `on_result` is called with each fleet's result as soon as it has been simulated.
@@ -67,6 +69,8 @@ def plan(
     if not isinstance(target, Target):
         raise TypeError(f"target must be a Target, not {target!r}")
     share = check_real("share", share, 1e-9, 1)
+    if options.get("hardware") is None and not lists_all_hardware(options.get("config")):
+        raise ValueError(f"a plan is only as good as its hardware, so give that, as in hardware={DEFAULT_PRESET!r}")
     any_size = range(1, MAX_WORKERS + 1)
     sizes = any_size if workers is None else _sizes("workers", workers, 1)
     if decode_workers is not None:
@@ -79,10 +83,10 @@ def plan(
     kinds = [decode_sizes] if decode_sizes[0] else [kind for kind in ([0], decode_sizes[1:]) if kind]
     reasons = [search.run(sizes, kind) for kind in kinds]
     tried = sorted(search.results.values(), key=lambda result: result.workers + result.decode_workers)
-    if met := [result for result in tried if _share_of(result) >= share]:
+    if met := [result for result in tried if _meets(result, share)]:
         best = min(met, key=lambda result: (result.workers + result.decode_workers, -_share_of(result)))
     else:
-        best = max(tried, key=_share_of)
+        best = max(tried, key=lambda result: (result.keeps_up, _share_of(result)))
     fleet = search.fleet(best.workers, best.decode_workers)
     gpus = [member.hardware.gpus or 0 for member in fleet.prefill + fleet.decode]
     return Plan(
@@ -105,6 +109,10 @@ def _sizes(name: str, sizes: Iterable[int], least: int) -> Sequence[int]:
 
 def _share_of(result: SimulationResult) -> float:
     return result.within_target or 0
+
+
+def _meets(result: SimulationResult, share: float) -> bool:
+    return result.keeps_up and _share_of(result) >= share
 
 
 class _Search:
@@ -149,7 +157,8 @@ class _Search:
         while not self._meets(*fleet):
             result = self._result(*fleet)
             larger = _at_least(sizes, 2 * fleet[0]), _at_least(decode_sizes, 2 * fleet[1])
-            is_spent = _requests_per_worker(result) < _IDLE and _share_of(result) < before + _NO_GAIN
+            is_idle = result.keeps_up and _requests_per_worker(result) < _IDLE
+            is_spent = is_idle and _share_of(result) < before + _NO_GAIN
             if is_spent or larger == fleet:
                 return self._shortfall(result, best_case, is_spent)
             fleet, before = larger, _share_of(result)
@@ -179,7 +188,7 @@ class _Search:
         return any(self._meets(*fleet) for fleet in smaller) or self._meets(workers, decode_workers)
 
     def _meets(self, workers: int, decode_workers: int) -> bool:
-        return _share_of(self._result(workers, decode_workers)) >= self._share
+        return _meets(self._result(workers, decode_workers), self._share)
 
     def _result(self, workers: int, decode_workers: int) -> SimulationResult:
         if (workers, decode_workers) not in self.results:
@@ -192,6 +201,8 @@ class _Search:
 
     def _shortfall(self, result: SimulationResult, best_case: BestCase, is_idle: bool) -> str:
         size, share = result.workers + result.decode_workers, format_share(_share_of(result))
+        if not result.keeps_up:
+            return f"the largest fleet to choose from, of {size:,}, falls ever further behind the arrivals"
         if not is_idle:
             return f"the largest fleet to choose from, of {size:,}, has {share} of the requests within it"
         reason = f"even {size:,} mostly idle workers have only {share} of the requests within it"

@@ -44,7 +44,9 @@ def simulate(
 
     With `decode_workers`, the pools are split and `workers` only prefill. `config` is what `Router.from_config`
     takes; `policy`, `workers`, `decode_workers` and `capacity` each override just their own part of it. `hardware` may
-    be what `Hardware.load` takes. Requests arrive `speedup` times as fast as in the trace; with `closed_loop`, a turn
+    be what `Hardware.load` takes, and defaults to the preset `llama-70b-h100x4`.
+
+    Requests arrive `speedup` times as fast as in the trace; with `closed_loop`, a turn
     arrives its think time after the answer before it. Each worker that prefills has a host tier of `host_capacity`
     tokens. With `events`, the router follows the workers' KV events; with `queue`, requests wait in a `RouteQueue`.
     `routers` replicas share the requests, and tell each other of them. `target` is for the result's `within_target`.
@@ -122,16 +124,14 @@ class _Simulation:
         )
         replicas = fleet.new_routers(routers, seed, timeline.clock, remembered=0 if events else host_capacity)
         self.policy = fleet.policy_label(replicas[0])
-        self._proxies = Proxies(
-            [Proxy(trace, timeline, router, model=fleet.model, queue=queue, send=self._send) for router in replicas],
-            seed,
-        )
+        new_proxy = partial(Proxy, model=fleet.model, queue=queue, send=self._send, refuse=self._arrivals.answered)
+        self._proxies = Proxies([new_proxy(trace, timeline, router) for router in replicas], seed)
 
         # More room than all requests together could take changes nothing, and could pass the limit on slots.
         most_blocks = len(trace._ids) + int((trace.output_lengths // trace.block_size + 1).sum())
         self._memories: list[Memory] = []
         self._engines: dict[str, Engine] = {}
-        for number, (url, hardware, _) in enumerate(fleet.prefill + fleet.decode):
+        for number, (url, hardware, *_) in enumerate(fleet.prefill + fleet.decode):
             prefills = number < len(fleet.prefill)
             memory = Memory(
                 trace,

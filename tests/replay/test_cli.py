@@ -14,6 +14,7 @@ from radixlib.replay import curve, plot, simulate
 from tests.replay.samples import MOONCAKE, lines, read, row
 
 COMMON_FIELDS = {"eviction", "capacity", "requests", "input_tokens", "hit_tokens", "hit_rate"}
+PLAN = ["plan", "trace.jsonl", "--prefill-rate", "10k", "--decode-rate", "60", "--capacity", "1M"]
 
 
 @pytest.fixture
@@ -95,7 +96,7 @@ def test_rejected_requests_are_shown_beside_the_times_that_leave_them_out(run, t
 
 def test_short_times_keep_their_digits(run, trace):
     Path(trace).write_text(lines([row(0, 12, [])]))
-    text = run("simulate", trace)
+    text = run("simulate", trace, "--prefill-rate", "10k")
     assert "0.0012 s" in text
     assert "1 request;" in text
 
@@ -181,7 +182,7 @@ def test_a_preset_knows_the_bytes_of_its_tokens(run, trace):
 
 
 def test_sessions_a_closed_loop_and_a_target(run, trace):
-    arguments = ("simulate", trace, "--sessions", "30", "--session-rate", "2", "--closed-loop", "--target", "ttft=0.1s")
+    arguments = ("simulate", trace, "--sessions", "30", "--session-rate", "2", "--closed-loop", "--target", "ttft=60ms")
     (result,) = run(*arguments, "--json")["results"]
     assert result["requests"] >= 30
     assert 0 < result["within_target"] < 1
@@ -198,14 +199,26 @@ def test_plan_prints_a_table_and_its_answer(run):
     assert run(*arguments).splitlines()[-1].startswith(answer)
 
 
+def test_simulate_names_the_preset_that_it_assumes(run, trace):
+    assumed, named = run("simulate", trace), run("simulate", trace, "--hardware", "llama-70b-h100x4")
+    assert assumed.replace("         llama-70b-h100x4 is assumed; --hardware names yours\n", "") == named != assumed
+    assert "otherwise round figures: prefill 5,000" in run("simulate", trace, "--prefill-rate", "5k")
+
+
+def test_a_configuration_can_give_a_plan_its_hardware(run, trace):
+    Path("fleet.toml").write_text('workers = [{url = "a", metadata = {simulated_hardware = "llama-8b-h100"}}]')
+    text = run("plan", trace, "--target", "ttft=9s", "--config", "fleet.toml")
+    assert ("Speeds   llama-8b-h100" in text, "assumed" in text) == (True, False)
+
+
 def test_a_plan_from_given_sizes_says_so(run, trace):
-    assert "Of the sizes given, you need 4 workers" in run("plan", trace, "--target", "ttft=9s", "--workers", "4,8")
+    assert "Of the sizes given, you need 4 workers" in run(*PLAN, "--target", "ttft=9s", "--workers", "4,8")
 
 
 def test_a_plan_that_no_fleet_meets_says_why_and_fails(capsys, trace):
-    assert main(["plan", trace, "--target", "ttft=100ms"]) == 1
+    assert main([*PLAN, "--target", "ttft=100ms"]) == 1
     assert "No fleet meets the target: 25% of the prompts take longer than 100 ms" in capsys.readouterr().out
-    assert main(["plan", trace, "--target", "ttft=100ms", "--json"]) == 1
+    assert main([*PLAN, "--target", "ttft=100ms", "--json"]) == 1
     output = json.loads(capsys.readouterr().out)
     assert (output["results"], output["unmet"][0]["reason"][:3]) == ([], "25%")
 
@@ -263,7 +276,9 @@ def test_a_config_file(run, trace):
         ("simulate trace.jsonl --target p99=5s", "ttft, tpot or both"),
         ("plan trace.jsonl", "required: --target"),
         ("plan trace.jsonl --target ttft=5s --share 90", "write 0% to 100%"),
-        ("plan trace.jsonl --target ttft=5s --policy least_dely", "did you mean"),
+        ("plan trace.jsonl --target ttft=5s --hardware llama-8b-h100 --policy least_dely", "did you mean"),
+        ("plan trace.jsonl --target ttft=5s", "as in --hardware llama-70b-h100x4"),
+        ("plan trace.jsonl --target ttft=5s --prefill-rate 10k", "as in --hardware llama-70b-h100x4"),
         ("simulate two\nlines", r"two\nlines: No such file"),
     ],
 )
@@ -284,7 +299,7 @@ def test_progress_is_shown_on_a_terminal(monkeypatch, trace):
     monkeypatch.setattr(sys, "stderr", Terminal())
     assert main(["simulate", trace]) == 0
     assert "0%|" in sys.stderr.getvalue()
-    assert main(["plan", trace, "--target", "ttft=9s"]) == 0
+    assert main([*PLAN, "--target", "ttft=9s"]) == 0
     assert "least_delay, 1 worker: 100.0% within the target" in sys.stderr.getvalue()
 
 
@@ -305,7 +320,7 @@ def test_python_m_reads_gzip_from_standard_input():
         (["curve", "--eviction", "lru,optimal"], {"lru", "optimal", "unlimited: 52.1%"}),
         (["simulate", "--policy", "random,kv_cost", "--workers", "1,2"], {"random", "kv_cost", "workers 2", "52.1"}),
         (
-            ["plan", "--policy", "random,kv_cost", "--target", "ttft=1s"],
+            ["plan", "--hardware", "llama-8b-h100", "--policy", "random,kv_cost", "--target", "ttft=1s"],
             {"random: 1 worker", "kv_cost: 1 worker", "goal: 90%"},
         ),
     ],

@@ -7,7 +7,7 @@ import pytest
 from radixlib import ConfigError
 from radixlib.replay import Hardware, generate_trace, simulate
 from radixlib.replay.hardware import preset_names
-from tests.replay.fleets import NO_DECODE, SIMPLE, prompts, serve, turns
+from tests.replay.fleets import NO_DECODE, prompts, serve, turns
 
 
 def step_by_step(requests, hardware):
@@ -75,20 +75,18 @@ def test_attention_makes_the_end_of_a_prompt_dearer_than_its_start():
 @pytest.mark.parametrize(("next_prompt", "hit"), [(range(9), 50), (range(5), 20)])
 def test_the_next_turn_hits_the_answer_if_its_prompt_has_room_for_it(next_prompt, hit):
     trace = turns((0, range(2), 35), (60, next_prompt, 1))  # the 60th token is sampled last, and has no KV
-    assert serve(trace, replace(SIMPLE, cache_answers=True)).hit_tokens == hit
-    assert serve(trace).hit_tokens == 20
+    assert serve(trace).hit_tokens == hit
 
 
 def test_an_answer_that_nobody_continues_still_takes_room():
-    trace = turns((0, range(4), 1), (10, [9], 60), (30, [8, 7], 1), (40, range(4), 1))
-    hits = [serve(trace, replace(SIMPLE, cache_answers=flag), capacity=120).hit_tokens for flag in (False, True)]
-    assert hits == [40, 20]
+    traces = [turns((0, range(4), 1), (10, [9], size), (30, [8, 7], 1), (40, range(4), 1)) for size in (1, 60)]
+    assert [serve(trace, capacity=120).hit_tokens for trace in traces] == [40, 20]
 
 
 @pytest.mark.parametrize("name", preset_names())
 def test_a_preset_brings_its_capacity(name):
     hardware = Hardware.load(name)
-    assert (hardware.name, hardware.cache_answers) == (name, True)
+    assert hardware.name == name
     trace = generate_trace(requests=50)
     assert simulate(trace, hardware=name).capacity == hardware.capacity != Hardware.capacity
     assert simulate(trace, hardware=name, capacity=10**5).capacity == 10**5
@@ -105,7 +103,6 @@ def test_a_hardware_file(tmp_path, encoding):
     [
         ("prefil_rate = 1", "unknown key 'prefil_rate'"),
         ('prefill_rate = "fast"', "prefill_rate must be a number"),
-        ("cache_answers = 1", "cache_answers must be"),
         ("gpus = ", "Invalid value"),
         ("#" * 70_000, "at most 65,536"),
     ],
@@ -116,9 +113,7 @@ def test_a_wrong_hardware_file_is_named_with_the_cause(tmp_path, text, cause):
         Hardware.load(tmp_path / "mine.toml")
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in Hardware.__dataclass_fields__ if name not in ("name", "cache_answers")]
-)
+@pytest.mark.parametrize("name", [name for name in Hardware.__dataclass_fields__ if name != "name"])
 def test_a_negative_figure_is_refused(name):
     with pytest.raises(ValueError, match=f"^{name} must"):
         Hardware(**{name: -1})

@@ -8,8 +8,8 @@ from tests.replay.fleets import NO_DECODE, SIMPLE, prompts, turns
 
 
 def steady(output_length=1):
-    """Four prompts a second, each of which takes a second."""
-    return prompts(*((n / 4, 20 * n, 100, output_length) for n in range(80)))
+    """Nearly four prompts a second, each of which takes a second."""
+    return prompts(*((n / 3.9, 20 * n, 100, output_length) for n in range(80)))
 
 
 def test_the_smallest_fleet_is_found_and_one_fewer_misses():
@@ -35,7 +35,41 @@ def test_split_pools_get_the_ratio_that_trying_every_pair_finds(target):
     assert found.best.within_target >= 0.9
     for workers in range(1, found.size - 1):
         smaller = simulate(trace, workers=workers, decode_workers=found.size - 1 - workers, target=target, **options)
-        assert smaller.within_target < 0.9
+        assert smaller.within_target < 0.9 or not smaller.keeps_up
+
+
+@pytest.mark.parametrize("target", [Target(tpot=100), Target(ttft=1e6)])
+@pytest.mark.parametrize(
+    ("hardware", "answer", "workers"),
+    [
+        (NO_DECODE, 1, 4),
+        # The prompts alone would need one worker. But each has room for one request, which decodes for two seconds.
+        (replace(SIMPLE, prefill_rate=1e4, prefill_chunk=100, capacity=130), 21, 8),
+    ],
+)
+def test_a_fleet_that_falls_behind_is_no_answer_however_loose_the_target(target, hardware, answer, workers):
+    options = {"hardware": hardware, "policy": "round_robin"}
+    found = plan(steady(answer), target, **options)
+    assert (found.best.workers, found.best.keeps_up, found.reason) == (workers, True, None)
+    too_few = plan(steady(answer), target, workers=[2], **options)
+    assert (too_few.best.within_target, "further behind the arrivals" in too_few.reason) == (1, True)
+
+
+def test_a_batch_that_comes_all_at_once_has_no_arrivals_to_keep_up_with():
+    batch = prompts(*((0, 20 * n, 100, 1) for n in range(20)))
+    assert plan(batch, Target(ttft=10), share=1, hardware=NO_DECODE, policy="round_robin").size == 2
+
+
+def test_a_plan_needs_its_hardware():
+    with pytest.raises(ValueError, match="as in hardware='llama-70b-h100x4'"):
+        plan(steady(), Target(ttft=1))
+
+
+@pytest.mark.parametrize(("queue", "rejected"), [(False, 60), (True, 0)])
+def test_a_workers_max_load_holds_in_a_simulation_and_in_a_plan(queue, rejected):
+    options = {"hardware": NO_DECODE, "config": {"workers": [{"url": "a", "max_load": 1}]}}
+    assert simulate(steady(), queue=queue, **options).rejected == rejected
+    assert plan(steady(), Target(ttft=1e6), share=1, **options).size == 4
 
 
 def test_only_the_given_sizes_are_tried():

@@ -149,7 +149,7 @@ def test_waits_agree_with_queueing_theory():
     ),
     st.integers(1, 3),
     st.integers(0, 2),
-    st.sampled_from([SIMPLE, NO_DECODE, replace(SIMPLE, cache_answers=True, host_rate=70)]),
+    st.sampled_from([SIMPLE, NO_DECODE, replace(SIMPLE, host_rate=70)]),
     st.fixed_dictionaries(
         dict.fromkeys(("closed_loop", "events", "queue"), st.booleans())
         | {"host_capacity": st.sampled_from([0, 50, 500]), "routers": st.integers(1, 2)}

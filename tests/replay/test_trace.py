@@ -1,16 +1,11 @@
-import importlib
 import pickle
 
 import numpy as np
 import pytest
 
-import radixlib
 from radixlib import ConfigError
 from radixlib.replay import generate_trace
 from tests.replay.samples import MOONCAKE, contents, read, row
-
-RELEASED_MODULES = """builder checks engine fields fleet hardware hashing limits measures optimal plots reader report
-request_logs runs simulator sizing sources trace units workloads"""
 
 
 def test_an_id_seen_as_a_tail_and_as_a_full_block_expands_to_exact_lengths():
@@ -61,8 +56,3 @@ def test_a_workload_is_seeded_and_a_longer_one_starts_with_the_shorter(workload)
 def test_an_unknown_workload_suggests_the_nearest():
     with pytest.raises(ConfigError, match="did you mean 'agents'"):
         generate_trace("agent")
-
-
-@pytest.mark.parametrize("name", RELEASED_MODULES.split())
-def test_a_released_module_can_still_be_imported(name):
-    assert importlib.import_module(f"radixlib.replay.{name}") is getattr(radixlib.replay, name)

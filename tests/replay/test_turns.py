@@ -44,9 +44,9 @@ def agent(think_time):
 
 @pytest.mark.parametrize(("stated", "think_time"), [(7, 7), (None, 1)])
 def test_in_a_closed_loop_a_turn_comes_its_think_time_after_the_answer(stated, think_time):
-    result = serve(agent(stated), closed_loop=True)
-    assert (result.ttft_mean, result.session_mean) == pytest.approx((1, 1 + 5 + think_time + 1))
-    assert serve(agent(stated), closed_loop=True, speedup=2).session_mean == pytest.approx(7 + think_time / 2)
+    result = serve(agent(stated), closed_loop=True)  # the second turn finds the answer cached too
+    assert (result.ttft_mean, result.session_mean) == pytest.approx((0.75, 1 + 5 + think_time + 0.5))
+    assert serve(agent(stated), closed_loop=True, speedup=2).session_mean == pytest.approx(6.5 + think_time / 2)
     assert serve(agent(stated)).session_mean == pytest.approx(7)  # the second turn overlaps the first answer
 
 

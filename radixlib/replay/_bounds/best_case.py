@@ -20,7 +20,7 @@ class BestCase:
     def __init__(self, trace: Trace, fleet: Fleet, warmup: int) -> None:
         self._prefillers = list({member.hardware for member in fleet.prefill})
         self._decoders = list({member.hardware for member in fleet.decode})
-        caches_answers = not fleet.decode and any(hardware.cache_answers for hardware in self._prefillers)
+        caches_answers = not fleet.decode and any(hardware.decode_rate < math.inf for hardware in self._prefillers)
         self._inputs, self._outputs = trace.input_lengths[warmup:], trace.output_lengths[warmup:]
         self._cached = np.minimum(_most_cached(trace, caches_answers)[warmup:], self._inputs - 1)
         self._block_size = trace.block_size

@@ -14,7 +14,6 @@ from radixlib.replay.target import Target
 from radixlib.replay.trace import Trace
 from radixlib.replay.units import decimals_for, format_count, format_share
 
-_OVERLOADED = 1.0
 _SHORT_OF_MEMORY = 0.01
 
 
@@ -27,10 +26,12 @@ class Conditions(NamedTuple):
     closed_loop: bool
     events: bool
     queue: bool
+    assumes_hardware: bool
 
     @classmethod
-    def of(cls, arguments: Mapping[str, Any]) -> Self:
-        return cls(*(arguments[name] for name in cls._fields))
+    def of(cls, arguments: Mapping[str, Any], *, assumes_hardware: bool) -> Self:
+        given = {**arguments, "assumes_hardware": assumes_hardware}
+        return cls(*(given[name] for name in cls._fields))
 
 
 class Setting(NamedTuple):
@@ -96,8 +97,8 @@ def simulation_text(trace: Trace, results: Sequence[SimulationResult], condition
 
 def trial_line(result: SimulationResult) -> str:
     """Progress of a plan."""
-    share = format_share(result.within_target or 0)
-    return f"{printable(result.policy)}, {count_workers(result)}: {share} within the target"
+    share, behind = format_share(result.within_target or 0), "" if result.keeps_up else ", but it falls behind"
+    return f"{printable(result.policy)}, {count_workers(result)}: {share} within the target{behind}"
 
 
 def plan_text(trace: Trace, plans: Sequence[Plan], conditions: Conditions, *, limited: bool) -> str:
@@ -200,7 +201,8 @@ def _about_speeds(conditions: Conditions, *, split: bool) -> list[str]:
     """A line for each kind of worker."""
     listed = listed_hardware(conditions.config, conditions.hardware) or [conditions.hardware]
     kinds = dict.fromkeys(_speeds_of(hardware, split=split) for hardware in listed)
-    return [f"{'' if number else 'Speeds':9}{kind}" for number, kind in enumerate(kinds)]
+    assumed = [f"{conditions.hardware.name} is assumed; --hardware names yours"] * conditions.assumes_hardware
+    return [f"{'' if number else 'Speeds':9}{line}" for number, line in enumerate([*kinds, *assumed])]
 
 
 def _speeds_of(hardware: Hardware, *, split: bool) -> str:
@@ -213,7 +215,7 @@ def _speeds_of(hardware: Hardware, *, split: bool) -> str:
         speeds.append(f"decode {hardware.decode_rate:,.10g} tokens/s per request, slower in a batch")
     if split:
         speeds.append(f"KV transfer {hardware.transfer_rate:,.10g} tokens/s")
-    return (f"{printable(hardware.name)}: " if hardware.name else "") + "; ".join(speeds)
+    return f"{printable(hardware.name or 'as given, and otherwise round figures')}: {'; '.join(speeds)}"
 
 
 def _remarks(results: Sequence[SimulationResult], *, varied: bool) -> list[str]:
@@ -225,13 +227,15 @@ def _remarks(results: Sequence[SimulationResult], *, varied: bool) -> list[str]:
             f"On average, users wait {ratio:.1f} times as long under {printable(worst.policy)} "
             f"as under {printable(best.policy)}."
         )
-    if any(result.prefill_load >= _OVERLOADED for result in results):
-        remarks.append("At a prefill load of 100% or more, queues keep growing, so TTFT depends on the trace's length.")
+    if behind := sum(not result.keeps_up for result in results):
+        where = "" if behind == len(results) else f" in {behind} of these {len(results)} runs"
+        remarks.append(f"The fleet falls behind{where}: queues keep growing, so TTFT depends on the trace's length.")
     if (waited := max(result.waited_for_memory / result.requests for result in results)) >= _SHORT_OF_MEMORY:
         remarks.append(f"Up to {waited:.0%} of requests waited for memory, because running requests filled a worker.")
     if rejected := max(result.rejected for result in results):
         remarks.append(
             f"Up to {rejected:,} {'request was' if rejected == 1 else 'requests were'} too long for a worker's "
-            "capacity. A rejected request counts as a miss, and is left out of the times."
+            "capacity, or found every worker at its max_load. "
+            "A rejected request counts as a miss, and is left out of the times."
         )
     return ["", *remarks] if remarks else []

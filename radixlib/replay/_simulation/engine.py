@@ -206,7 +206,7 @@ class Engine:
 
     def _finish(self, job: Job) -> None:
         self._log.ends[job.index] = self._timeline.now
-        if self._hardware.cache_answers and self._decodes and job.prefiller is self:
+        if self._decodes and job.prefiller is self:
             self._memory.share_answer(job)
         self._release(job)
         job.proxy.release(job.route)

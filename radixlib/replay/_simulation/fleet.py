@@ -23,6 +23,7 @@ class Member(NamedTuple):
     url: str
     hardware: Hardware
     metadata: Mapping[str, Any] | None = None
+    max_load: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,10 +52,11 @@ class Fleet:
         if self.policy is not None:
             router.policies.set_policy(self.policy, model=self.model)
             router.policies.set_prefill_policy(self.policy, model=self.model)
-        for url, hardware, metadata in self.prefill:
-            router.add_worker(url, self.role, self.model, max(hardware.capacity, remembered), metadata=metadata)
-        for url, hardware, metadata in self.decode:
-            router.add_worker(url, "decode", self.model, hardware.capacity, metadata=metadata)
+        for url, hardware, metadata, max_load in self.prefill:
+            capacity = max(hardware.capacity, remembered)
+            router.add_worker(url, self.role, self.model, capacity, metadata=metadata, max_load=max_load)
+        for url, hardware, metadata, max_load in self.decode:
+            router.add_worker(url, "decode", self.model, hardware.capacity, metadata=metadata, max_load=max_load)
         return router
 
     def policy_label(self, router: Router) -> str:
@@ -100,6 +102,11 @@ def listed_hardware(config: Config | None, hardware: Hardware) -> list[Hardware]
     return [_member(worker, hardware, config).hardware for worker in _listed(config)]
 
 
+def lists_all_hardware(config: Config | None) -> bool:
+    listed = _listed(config)
+    return bool(listed) and all("simulated_hardware" in worker.metadata for worker in listed)
+
+
 def lists_split_pools(config: Config | None) -> bool:
     return any(worker.role != "regular" for worker in _listed(config))
 
@@ -117,17 +124,21 @@ def _member(worker: Worker, hardware: Hardware, config: Config | None) -> Member
         hardware = scaled(hardware, check_real("simulated_speed", worker.metadata.get("simulated_speed", 1), 1e-3, 1e3))
     except (TypeError, ValueError, ConfigError) as error:
         raise ConfigError(f"worker {worker.url!r}: {error}") from error
-    return Member(worker.url, replace(hardware, capacity=worker.capacity or hardware.capacity), worker.metadata)
+    hardware = replace(hardware, capacity=worker.capacity or hardware.capacity)
+    return Member(worker.url, hardware, worker.metadata, worker.max_load)
 
 
 def _pool(prefix: str, count: int, *, like: Sequence[Member]) -> list[Member]:
-    """`count` workers that take the hardware of the pool `like` in turn, each kind with its mean capacity."""
+    """`count` workers that copy those of the pool `like` in turn, each kind of hardware with its mean capacity."""
     capacities = defaultdict(list)
     for member in like:
         capacities[member.hardware.name].append(member.hardware.capacity)
     means = {name: sum(sizes) // len(sizes) for name, sizes in capacities.items()}
-    kinds = [replace(member.hardware, capacity=means[member.hardware.name]) for member in like[:count]]
-    return [Member(f"simulated-{prefix}-{number}", kinds[number % len(kinds)]) for number in range(count)]
+    kinds = [
+        Member("", replace(hardware, capacity=means[hardware.name]), max_load=max_load)
+        for _, hardware, _, max_load in like[:count]
+    ]
+    return [kinds[number % len(kinds)]._replace(url=f"simulated-{prefix}-{number}") for number in range(count)]
 
 
 def _with_capacity(pool: Sequence[Member], capacity: int) -> list[Member]:

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Sequence
 
-from radixlib import Route, RouteQueue, Router
+from radixlib import NoWorkerError, Route, RouteQueue, Router
 from radixlib.replay._simulation.job import KVEvent, spell_prompt
 from radixlib.replay._simulation.timeline import Alarm, Timeline
 from radixlib.replay.trace import Trace
@@ -15,7 +15,10 @@ _SOONEST_POLL = 1e-6
 
 
 class Proxy:
-    """Takes requests to its router, hands them to `send` with their routes, and tells the router how they went."""
+    """Takes requests to its router, hands them to `send` with their routes, and tells the router how they went.
+
+    A request that finds every worker at its `max_load` goes to `refuse`.
+    """
 
     def __init__(
         self,
@@ -26,6 +29,7 @@ class Proxy:
         model: str | None,
         queue: bool,
         send: Callable[[int, Route, "Proxy"], None],
+        refuse: Callable[[int], None],
     ) -> None:
         self.router = router
         self.peers: Sequence[Router] = ()
@@ -33,6 +37,7 @@ class Proxy:
         self._timeline = timeline
         self._model = model
         self._send = send
+        self._refuse = refuse
         self._queue = RouteQueue(router, max_length=len(trace)) if queue else None
         self._open = 0
         self._poll = Alarm(timeline, self._send_ready)
@@ -42,10 +47,13 @@ class Proxy:
         session = self._trace._sessions.item(index)
         prompt, key = spell_prompt(self._trace, index), str(session) if session else None
         self._open += 1
-        if self._queue is None:
-            self._send(index, self.router.route(prompt, self._model, routing_key=key), self)
-        else:
+        if self._queue is not None:
             self._queue.put(prompt, self._model, routing_key=key, tag=index)
+        else:
+            try:
+                self._send(index, self.router.route(prompt, self._model, routing_key=key), self)
+            except NoWorkerError as error:
+                self._turn_away(index, error)
         self._note_change()
 
     def first_token(self, route: Route, cached_tokens: int) -> None:
@@ -57,6 +65,12 @@ class Proxy:
         self._open -= 1
         self._note_change()
 
+    def _turn_away(self, index: int, error: Exception) -> None:
+        if not (isinstance(error, NoWorkerError) and error.overloaded):
+            raise error
+        self._open -= 1
+        self._refuse(index)
+
     def _note_change(self) -> None:
         if self._queue:
             self._poll.ring_within(0)
@@ -67,7 +81,8 @@ class Proxy:
         assert self._queue is not None
         for ticket in self._queue.poll():
             if ticket.route is None:
-                raise ticket.error or AssertionError
+                self._turn_away(ticket.tag, ticket.error or AssertionError())
+                continue
             self._send(ticket.tag, ticket.route, self)
             if self.peers:
                 self._sync.ring_within(SYNC_DELAY)
