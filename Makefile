@@ -4,16 +4,12 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 COMPILED := setup.py $(shell find radixlib -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
 
-# Prints the requirements of one extra, so that installing it does not compile the package again.
-EXTRA = $(BIN)/python -c "import sys, tomllib; \
-	print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies'][sys.argv[1]], sep='\n')"
-
 .PHONY: build demo test lint clean
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	@echo "Compiling radixlib into $(VENV); this takes a minute or two."
-	$(PIP) install 'setuptools>=77' 'Cython>=3.1' 'numpy>=2.0'
+	$(PIP) install $$($(BIN)/python make/requirements.py build)
 	$(PIP) install --no-build-isolation --editable .
 	touch $@ $(VENV)/.built
 
@@ -22,7 +18,7 @@ $(VENV)/.built: $(COMPILED) | $(VENV)/.installed
 	@touch $@
 
 $(VENV)/.extra-%: $(VENV)/.installed
-	$(EXTRA) $* > $@.txt
+	$(BIN)/python make/requirements.py $* > $@.txt
 	$(PIP) install --requirement $@.txt
 	touch $@
 

@@ -11,7 +11,7 @@ SANITIZED_PYTEST = cd $(SANITIZED) && LD_PRELOAD="$$($(CC) -print-file-name=liba
 sanitize-build: build $(VENV)/.extra-dev
 	mkdir -p $(SANITIZED)
 	cd $(SANITIZED) && rm -rf tests docs
-	tar --create --exclude '*.so' --exclude __pycache__ radixlib tests docs benchmarks setup.py pyproject.toml README.md \
+	tar --create --exclude '*.so' --exclude __pycache__ radixlib tests docs benchmarks setup.py pyproject.toml *.md \
 		| tar --extract --directory $(SANITIZED)
 	cd $(SANITIZED) && CFLAGS="$(SANITIZE_FLAGS)" $(abspath $(BIN))/python setup.py --quiet build_ext --inplace
 
@@ -29,3 +29,23 @@ sanitize:
 FROM ?= wheel
 test-install: $(VENV)/.extra-dev
 	$(BIN)/python tests/check_install.py $(FROM)
+
+# The engines' images have Python 3.12. The build and the tests each get the lowest versions that pyproject.toml allows.
+LOWEST := build/lowest
+LOWEST_PYTHON ?= $(VENV)-python3.12/bin/python
+LOWEST_INSTALL = $(BIN)/python make/requirements.py --lowest $(1) > $(LOWEST)/requirements.txt \
+	&& $(PIP) --python $(LOWEST)/.venv/bin/python install --requirement $(LOWEST)/requirements.txt
+
+$(VENV)-python3.12/bin/python:
+	micromamba create --yes --quiet --prefix $(abspath $(VENV))-python3.12 --channel conda-forge python=3.12
+
+.PHONY: test-lowest
+test-lowest: $(VENV)/.installed | $(filter $(VENV)-%,$(LOWEST_PYTHON))
+	$(LOWEST_PYTHON) -m venv --without-pip $(LOWEST)/.venv
+	cd $(LOWEST) && rm -rf tests docs
+	tar --create --exclude '*.so' --exclude __pycache__ radixlib tests docs benchmarks setup.py pyproject.toml *.md \
+		| tar --extract --directory $(LOWEST)
+	$(call LOWEST_INSTALL,build)
+	cd $(LOWEST) && CFLAGS=-O1 .venv/bin/python setup.py --quiet build_ext --inplace
+	$(call LOWEST_INSTALL,required test)
+	cd $(LOWEST) && tests/integrations/offline.sh .venv/bin/python -m pytest --quiet -p no:cacheprovider $(ARGS)

@@ -43,7 +43,7 @@ from radixlib.routing.registry import PolicyRegistry
 from radixlib.routing.results import Candidate, RouterStats, WorkerStats
 from radixlib.routing.router import Router
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CacheManager",

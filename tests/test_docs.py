@@ -8,12 +8,26 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def samples_in(text):
+    """A block with a title needs a live service, and has a test of its own."""
+    return re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
 def samples_of(page):
-    """A block with a title needs a live service, and has a test of its own."""
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+    return samples_in(page.read_text(encoding="utf-8"))
+
+
+def run_samples(samples, folder, environment):
+    """In a process of their own, because samples register policies."""
+    script = folder / "samples.py"
+    script.write_text("\n".join(samples), encoding="utf-8")
+    command = [sys.executable, "-W", "error::ResourceWarning", script]
+    run = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=120)
+    assert run.returncode == 0, run.stderr
+    assert "Exception ignored" not in run.stderr
 
 
 def anchors_of(page):
@@ -23,13 +37,7 @@ def anchors_of(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if samples_of(page)], ids=lambda page: page.name)
 def test_the_samples_of_a_page_run_in_order(page, tmp_path, child_environment):
-    # A process of its own, because samples register policies.
-    script = tmp_path / "samples.py"
-    script.write_text("\n".join(samples_of(page)), encoding="utf-8")
-    command = [sys.executable, "-W", "error::ResourceWarning", script]
-    run = subprocess.run(command, cwd=tmp_path, env=child_environment, capture_output=True, text=True, timeout=120)
-    assert run.returncode == 0, run.stderr
-    assert "Exception ignored" not in run.stderr
+    run_samples(samples_of(page), tmp_path, child_environment)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -21,6 +21,7 @@ from radixlib.integrations._layout import WireBatch
 __all__ = ["EventBatch", "decode_batch", "encode_batch"]
 
 _MEDIUM_OF_TIER = {"gpu": "GPU", "cpu": "CPU", "disk": "STORAGE", "external": "EXTERNAL"}
+_SURELY_READABLE_BYTES = 8 << 20  # too few to pass any limit, since each event, array and map takes some
 _parse = msgspec.msgpack.Decoder(WireBatch).decode
 
 
@@ -49,11 +50,14 @@ def encode_batch(events: Iterable[KVEvent], *, dp_rank: int | None = None, times
     """The payload frame for `events`, in vLLM's map layout. `timestamp` defaults to now.
 
     A namespace `(adapter, salt)` travels as vLLM's does. Any other looks like a salt to other readers, and comes back
-    from `decode_batch` as it was.
+    from `decode_batch` as it was. Events that are over the limits of one batch raise `EventError`; send them in slices.
     """
     timestamp = time.time() if timestamp is None else check_number(timestamp, "timestamp")
     dp_rank = None if dp_rank is None else check_int(dp_rank, "dp_rank")
-    return msgspec.msgpack.encode([timestamp, [_wire_fields(event) for event in check_events(events)], dp_rank])
+    payload = msgspec.msgpack.encode([timestamp, [_wire_fields(event) for event in check_events(events)], dp_rank])
+    if len(payload) > _SURELY_READABLE_BYTES:
+        decode_batch(payload)
+    return payload
 
 
 def _wire_fields(event: KVEvent) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import litellm  # noqa: E402
 
 from radixlib import Router  # noqa: E402
 from radixlib.integrations.litellm import RoutingCallback  # noqa: E402
-from tests.integrations.manual import sample_that_needs  # noqa: E402
+from tests.integrations.manual import samples_titled  # noqa: E402
 from tests.integrations.serve.mocks import CACHED_TOKENS, WORDS, in_fleet, until  # noqa: E402
 
 
@@ -132,9 +132,10 @@ async def test_a_deleted_deployment_gets_nothing_and_is_forgotten(fleet):
     assert (fleet.counts(), [worker.url for worker in ours.workers]) == ([1, 3], ["d1"])
 
 
+@pytest.mark.parametrize("sample", samples_titled("needs LiteLLM"), ids=len)
 @in_fleet
-async def test_the_manuals_sample(fleet):
-    sample, names = sample_that_needs("LiteLLM"), {}
+async def test_the_manuals_sample(fleet, sample):
+    names = {}
     for port in (8000, 8001):
         sample = sample.replace(f"http://127.0.0.1:{port}", (await fleet.add()).url)
     litellm.logging_callback_manager._reset_all_callbacks()

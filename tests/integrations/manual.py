@@ -1,12 +1,15 @@
-"""The samples of the manual that need a live service, which the test of the manual itself leaves out."""
+"""The samples that need a live service, which the tests of the manual itself leave out."""
 
 import re
 from pathlib import Path
 
-DOCS = Path(__file__).parents[2] / "docs"
+ROOT = Path(__file__).parents[2]
 
 
-def sample_that_needs(service):
-    manual = "".join(page.read_text(encoding="utf-8") for page in DOCS.glob("*.md"))
-    (code,) = re.findall(rf'```python title="needs {service}"\n(.*?)```', manual, re.DOTALL)
-    return code
+def samples_titled(title):
+    """Today's manual's, and those of the releases' manuals that differ from it."""
+    pages = [*ROOT.glob("docs/*.md"), *ROOT.glob("tests/released/*/samples.md")]
+    text = "".join(page.read_text(encoding="utf-8") for page in pages)
+    samples = list(dict.fromkeys(re.findall(rf'```python title="{title}"\n(.*?)```', text, re.DOTALL)))
+    assert samples
+    return samples

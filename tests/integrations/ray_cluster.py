@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 from radixlib.gateway import prompt_of
-from tests.integrations.manual import sample_that_needs
+from tests.integrations.manual import samples_titled
 from tests.integrations.redis_server import RedisServer
 
 PATIENCE = 180
@@ -311,8 +311,9 @@ def test_a_lost_replica_is_replaced_and_the_others_keep_their_conversations(hand
     assert len(set(together(handle, [chat(f"new {number}", 1) for number in range(6)], 1)) - {lost}) == 3
 
 
-def test_the_sample_in_the_manual(serve):
+@pytest.mark.parametrize("sample", samples_titled("needs Ray"), ids=len)
+def test_the_sample_in_the_manual(serve, sample):
     names = {"__name__": "sample"}
-    exec(sample_that_needs("Ray").replace("serve.run(Model.bind(),", "serve.run(Model.bind(), name='sample',"), names)
+    exec(sample.replace("serve.run(Model.bind(),", "serve.run(Model.bind(), name='sample',"), names)
     assert names["answer"] == "Hello"
     serve.delete("sample")

@@ -257,3 +257,8 @@ def test_a_missing_extra_says_how_to_install_it(module, missing, extra):
     code = f"import sys; sys.modules['{missing}'] = None; import radixlib.integrations.{module}"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=SAMPLES.parents[2])
     assert result.stderr.splitlines()[-1].endswith(f"in the radixlib checkout, run: pip install '.[{extra}]'")
+
+
+def test_a_batch_that_no_reader_would_take_is_not_written():
+    with pytest.raises(EventError, match="over the limit of 1,048,576"):
+        encode_batch([AllBlocksCleared()] * (2**20 + 1))

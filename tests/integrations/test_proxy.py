@@ -1,20 +1,21 @@
 """The manual's example of a proxy. What a real one must also do is tested in serve/."""
 
-import runpy
-from pathlib import Path
-
+import pytest
 from aiohttp import web
 
 from radixlib import Router
+from tests.integrations.manual import ROOT, samples_titled
 from tests.integrations.serve.mocks import WORDS, chat_body, in_fleet, until
 
-make_app = runpy.run_path(str(Path(__file__).parents[2] / "docs/examples/proxy.py"))["make_app"]
+EXAMPLE = (ROOT / "docs/examples/proxy.py").read_text()
 
 
+@pytest.mark.parametrize("source", [EXAMPLE, *samples_titled("the proxy")], ids=lambda source: len(source))
 @in_fleet
-async def test_it_streams_keeps_a_conversation_on_its_worker_and_returns_every_load(fleet):
+async def test_it_streams_keeps_a_conversation_on_its_worker_and_returns_every_load(fleet, source):
+    exec(source, example := {"__name__": "example"})
     router = Router.from_config({"workers": [(await fleet.add()).url for _ in range(2)]})
-    runner = web.AppRunner(make_app(router), handler_cancellation=True)
+    runner = web.AppRunner(example["make_app"](router), handler_cancellation=True)
     await runner.setup()
     fleet.push_async_callback(runner.cleanup)
     await web.TCPSite(runner, "127.0.0.1", 0).start()

@@ -2,22 +2,25 @@
 
 import logging
 import signal
+import threading
+import time
 from contextlib import ExitStack
 
 import pytest
 
-from tests.integrations.manual import sample_that_needs
+from tests.integrations.manual import ROOT, samples_titled
 from tests.integrations.redis_server import PATIENCE, RedisServer, until
 from tests.routing.fleets import fleet, matches, tokens, warm
 
 redis_sync = pytest.importorskip("radixlib.integrations.redis_sync")
+stream, store = redis_sync._stream, redis_sync._store
 
 STREAM, SNAPSHOT = "{radixlib}:updates", "{radixlib}:snapshot"
 
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr(redis_sync, "RETRY_INTERVAL", 0.02)
+    monkeypatch.setattr(stream, "RETRY_INTERVAL", 0.02)
     with RedisServer() as server:
         yield server
 
@@ -61,7 +64,7 @@ def test_closing_sends_the_last_updates_and_a_newcomer_warms_up_from_them(join):
 
 
 def test_what_is_stored_is_bounded_and_still_warms_a_newcomer(server, join, monkeypatch):
-    monkeypatch.setattr(redis_sync, "SNAPSHOT_AFTER_BYTES", 4000)
+    monkeypatch.setattr(stream, "SNAPSHOT_AFTER_BYTES", 4000)
     (one, sync), (_, other) = join("1", capacity=6400, interval=0.001), join("2", capacity=6400, interval=0.001)
     warm(one, "a", tokens(0, 640))
     for number in range(1, 200):
@@ -69,7 +72,7 @@ def test_what_is_stored_is_bounded_and_still_warms_a_newcomer(server, join, monk
         warm(one, "b", tokens(number, 640))
         until(lambda sent=sent: sent < sync.stats()["sent_bytes"] <= sync.stats()["read_bytes"])
     stored = [fields[b"updates"] for _, fields in server.client.xrange(STREAM)]
-    assert sum(map(len, stored)) + server.client.hstrlen(SNAPSHOT, "updates") < sync.stats()["sent_bytes"] / 3
+    assert sum(map(len, stored + server.client.hvals(SNAPSHOT))) < sync.stats()["sent_bytes"] / 3
     assert sync.stats()["snapshots"] + other.stats()["snapshots"] > 3
     three, _ = join("3", capacity=6400)
     for number in (0, 150, 190, 199):
@@ -94,11 +97,21 @@ def test_without_redis_it_routes_alone_says_so_once_and_catches_up(server, join,
 
 
 def test_routing_does_not_wait_for_a_redis_that_hangs(server, join):
-    (one, _), (two, _) = join("1"), join("2")
+    patient = f"{server.url}?socket_timeout={10 * PATIENCE}"  # so that a call that waited would outlast the test
+    (one, sync), (two, _) = join("1", url=patient), join("2")
     server.process.send_signal(signal.SIGSTOP)
-    for number in range(100):
-        warm(one, "a", tokens(number, 640))
+
+    def route():
+        for number in range(100):
+            warm(one, "a", tokens(number, 640))
+            time.sleep(0.001)  # the sender gets its turn, and is stuck
+
+    routing = threading.Thread(target=route)
+    routing.start()
+    routing.join(PATIENCE)
+    was_done, sent = not routing.is_alive(), sync.stats()["sent_bytes"]
     server.process.send_signal(signal.SIGCONT)
+    assert (was_done, sent) == (True, 0)
     until(lambda: matches(two, tokens(99, 640)) and two.stats().load == 0)
 
 
@@ -123,7 +136,7 @@ def test_workers_that_are_added_just_after_the_start_are_warmed_too(join):
 
 
 def test_a_snapshot_is_stored_at_once_when_redis_comes_back_empty(server, join, monkeypatch):
-    monkeypatch.setattr(redis_sync, "SNAPSHOT_INTERVAL", 10 * PATIENCE)
+    monkeypatch.setattr(stream, "SNAPSHOT_INTERVAL", 10 * PATIENCE)
     one, sync = join("1")
     warm(one, "c", tokens(1, 640))
     until(lambda: 0 < sync.stats()["sent_bytes"] == sync.stats()["read_bytes"])
@@ -133,8 +146,87 @@ def test_a_snapshot_is_stored_at_once_when_redis_comes_back_empty(server, join, 
     assert matches(join("2")[0], tokens(1, 640)) == {"c": 640}
 
 
-def test_the_sample_in_the_manual(server):
-    exec(sample_that_needs("Redis").replace("redis://127.0.0.1:6379/0", server.url), {})
+def test_two_fleets_on_one_key_each_keep_what_they_stored(server, join, monkeypatch):
+    monkeypatch.setattr(stream, "SNAPSHOT_AFTER_BYTES", 1)
+    (one, sync), (other, other_sync) = join("1", urls="ab"), join("2", urls="xy")
+    warm(one, "a", tokens(1, 640))
+    one.remember("resp_1", "b")
+    sync.close()
+    for number in range(2, 8):  # each snapshot trims the stream
+        stored = other_sync.stats()["snapshots"]
+        warm(other, "x", tokens(number, 640))
+        until(lambda stored=stored: other_sync.stats()["snapshots"] > stored)
+    other_sync.close()
+    server.client.delete(STREAM)
+    (again, _), (other_again, _) = join("3", urls="ab"), join("4", urls="xy")
+    assert (matches(again, tokens(1, 640)), again.recall("resp_1")) == ({"a": 640}, "b")
+    assert matches(other_again, tokens(7, 640)) == {"x": 640}
+
+
+def test_a_fleet_whose_workers_change_keeps_one_snapshot(server, join):
+    for number, urls in enumerate(["ab", "abc", "abc"]):
+        router, sync = join("1", urls=urls)
+        warm(router, "b", tokens(number, 640))
+        if number == 2:
+            router.remove_worker("a")
+        sync.close()
+        server.client.delete(STREAM)
+    assert server.client.hlen(SNAPSHOT) == 3  # its position, updates and workers
+    assert [matches(join("2", urls="bz")[0], tokens(number, 640)) for number in range(3)] == [{"b": 640}] * 3
+
+
+def test_a_snapshot_that_no_fleet_has_renewed_is_dropped(server, join):
+    old = {"position:old": "1000-0", "updates:old": fleet().snapshot(), "workers:old": b"12345678"}
+    server.client.hset(SNAPSHOT, mapping=old)
+    router, sync = join("1")
+    warm(router, "a", tokens(1, 640))
+    sync.close()
+    assert server.client.hmget(SNAPSHOT, list(old)) == [None] * 3
+
+
+def test_no_key_lasts_for_ever_and_none_holds_a_prompt(server):
+    router = fleet("cache_aware", replica="1")
+    with redis_sync.RedisSync(router, server.url) as sync:
+        assert sync.wait_until_warm(PATIENCE)
+        warm(router, "a", "my private words " * 100)
+    assert sorted(server.client.keys()) == [SNAPSHOT.encode(), STREAM.encode()]
+    assert all(0 < server.client.ttl(key) <= store.LIFETIME for key in (SNAPSHOT, STREAM))
+    assert "private" not in str([server.client.xrange(STREAM), server.client.hgetall(SNAPSHOT)])
+
+
+def test_a_running_replica_keeps_the_keys_alive(server, join, monkeypatch):
+    monkeypatch.setattr(stream, "SNAPSHOT_INTERVAL", 0.02)
+    warm(join("1")[0], "a", tokens(1, 640))
+    until(lambda: server.client.exists(SNAPSHOT))
+    for key in SNAPSHOT, STREAM:
+        server.client.expire(key, 2 * PATIENCE)
+        until(lambda key=key: server.client.ttl(key) > 2 * PATIENCE)
+
+
+@pytest.mark.parametrize("command", ["xadd", "hset"])
+def test_a_refused_write_is_logged_without_what_was_written(server, join, command, caplog, monkeypatch):
+    monkeypatch.setattr(stream, "SNAPSHOT_AFTER_BYTES", 1)
+    server.client.execute_command("ACL", "SETUSER", "default", f"-{command}")
+    router, sync = join("1")
+    warm(router, "a", tokens(1, 64_000))
+    until(lambda: sync.stats()["outages"])
+    until(lambda: warnings_in(caplog))
+    assert f"'{command}'" in warnings_in(caplog)[0]
+    assert "RXUP" not in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["blocks", "exact"])
+def test_what_release_0_2_stored_warms_a_newcomer_and_expires(server, join, kind):
+    stored = (ROOT / f"tests/routing/replicas/samples/format-1-{kind}.snapshot").read_bytes()
+    server.client.hset(SNAPSHOT, mapping={"position": "0-0", "updates": stored})
+    router, _ = join("1")
+    assert (matches(router, tokens(1, 256)), router.recall("resp_1")) == ({"a": 256}, "c")
+    until(lambda: server.client.ttl(SNAPSHOT) > 0)
+
+
+@pytest.mark.parametrize("sample", samples_titled("needs Redis"), ids=len)
+def test_the_sample_in_the_manual(server, sample):
+    exec(sample.replace("redis://127.0.0.1:6379/0", server.url), {})
     assert server.client.xlen(STREAM) > 0
 
 

@@ -14,7 +14,7 @@ from radixlib.integrations._sequence import Sequence
 from radixlib.integrations.kv_events import encode_batch
 from radixlib.integrations.subscriber import EventSubscriber
 from tests.events.traffic import Traffic
-from tests.integrations.manual import sample_that_needs
+from tests.integrations.manual import samples_titled
 
 PROMPT = list(range(5000))
 
@@ -359,10 +359,11 @@ def test_a_router_follows_the_events_and_outlives_a_worker_that_has_left(publish
         assert "a: its events were not applied" in caplog.text
 
 
-def test_the_sample_in_the_manual(publisher):
+@pytest.mark.parametrize("sample", samples_titled("needs an engine"), ids=len)
+def test_the_sample_in_the_manual(publisher, sample):
     engine, names = publisher(), {}
     engine.publish(block(0))
-    code = sample_that_needs("an engine").replace("tcp://127.0.0.1:5557", engine.endpoint)
+    code = sample.replace("tcp://127.0.0.1:5557", engine.endpoint)
     exec(code.replace("tcp://127.0.0.1:5657", engine.replay_endpoint), names)
     with names["subscriber"]:
         engine.serve_until(lambda: names["router"].explain(PROMPT)[0].matched == 1)

@@ -1,83 +1,78 @@
-"""A program written against a release keeps working. The lists beside this file say what each release offered."""
+"""What a release's manual shows keeps working, and what users stored with it opens whole.
 
-import contextlib
-import importlib
-import inspect
+Each release has a folder here. Its snapshots are tested with the replicas' format, and its samples that need a host
+with that host.
+"""
+
 import re
+import tomllib
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 
+from radixlib import Router
 from radixlib.cli import main
+from radixlib.replay import Hardware
+from tests.replay.samples import MOONCAKE, lines
+from tests.routing.fleets import Clock
+from tests.test_docs import run_samples, samples_in
 
-# Defaults that gave a wrong result. Copies of a block went uncounted where an engine removes each on its own.
-CORRECTED_DEFAULTS = {"count_copies": None, "count_event_copies": None}
-
-
-def lines_of(pattern):
-    lines = [line for path in sorted(Path(__file__).parent.glob(pattern)) for line in path.read_text().splitlines()]
-    return [line for line in lines if not line.startswith("#")]
-
-
-def signature_of(parameters):
-    return inspect.signature(eval(f"lambda {parameters}: None"))
-
-
-def breaks(old, new):
-    """The ways in which a call that fitted `old` would fail with `new`, or mean something else."""
-    positional = [each for each in new.parameters.values() if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    for position, was in enumerate(old.parameters.values()):
-        now, default = new.parameters.get(was.name), CORRECTED_DEFAULTS.get(was.name, was.default)
-        if now is None:
-            yield f"{was.name} is gone"
-        elif was.kind <= was.POSITIONAL_OR_KEYWORD and positional[position : position + 1] != [now]:
-            yield f"{was.name} has moved"
-        elif now.kind == now.POSITIONAL_ONLY != was.kind:
-            yield f"{was.name} is no longer a keyword"
-        elif default is not was.empty and (now.default is now.empty or default not in (..., now.default)):
-            yield f"{was.name} has another default"
-    for now in new.parameters.values():
-        is_optional = now.default is not now.empty or now.kind in (now.VAR_POSITIONAL, now.VAR_KEYWORD)
-        if now.name not in old.parameters and not is_optional:
-            yield f"{now.name} is new and required"
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/samples.md"))
+PAGES = {
+    f"{release.name} {section.split()[0]}": samples_in(section)
+    for release in RELEASES
+    for section in re.split(r"^## (?=[\w/-]+$)", (release / "samples.md").read_text("utf-8"), flags=re.MULTILINE)
+    if samples_in(section)
+}
+COMMANDS = [line for release in RELEASES for line in (release / "commands.txt").read_text().splitlines()[1:]]
 
 
-@pytest.mark.parametrize("line", lines_of("*-names.txt"), ids=lambda line: line.split("(")[0])
-def test_a_released_name_takes_the_same_calls(line):
-    module, name, member, parameters = re.fullmatch(r"([\w.]+):(\w+)(?:\.(\w+))?(?:\((.*)\))?", line).groups()
-    module = importlib.import_module(module)
-    assert name in module.__all__
-    thing = getattr(module, name)
-    if member is not None:
-        assert hasattr(thing, member) or member in thing.__dataclass_fields__
-        thing = getattr(thing, member, None)
-    if parameters is not None:
-        new = inspect.signature(thing)
-        new = new.replace(parameters=[each for each in new.parameters.values() if each.name != "self"])
-        assert list(breaks(signature_of(parameters), new)) == []
+@pytest.mark.parametrize("page", PAGES)
+def test_the_samples_of_a_page_run_in_order(page, tmp_path, child_environment):
+    run_samples(PAGES[page], tmp_path, child_environment)
 
 
-@pytest.mark.parametrize(
-    ("new", "is_break"),
-    [
-        ("a, b=1, d=0, *, c=2, e=0", False),
-        ("a, b=1, c=2, **more", False),
-        ("a, b=1", True),
-        ("a, d=0, b=1, *, c=2", True),
-        ("a, *, b=1, c=2", True),
-        ("a, /, b=1, *, c=2", True),
-        ("a, b=0, *, c=2", True),
-        ("a, b, *, c=2", True),
-        ("a, b=1, *, c=2, d", True),
-    ],
-)
-def test_the_comparison_tells_a_break_from_an_addition(new, is_break):
-    assert any(breaks(signature_of("a, b=1, *, c=2"), signature_of(new))) == is_break
+@pytest.mark.parametrize("line", [line for line in COMMANDS if not line.startswith("serve")])
+def test_a_replay_runs(line, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("TRACE").write_text(lines(MOONCAKE))
+    assert main([*line.split(), "--requests", "100"]) == 0
 
 
-@pytest.mark.parametrize("line", lines_of("*-flags.txt"))
-def test_a_released_flag_is_still_there(line, capsys):
-    command, flag = line.split()
-    with contextlib.suppress(SystemExit):
-        main([command, "--help"])
-    assert re.search(rf"^  (-\w, )?{flag}[ ,\n]", capsys.readouterr().out, re.MULTILINE)
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("line", [line for line in COMMANDS if line.startswith("serve")])
+def test_the_server_takes_every_flag_of_a_line(line, monkeypatch, caplog):
+    started = []
+    monkeypatch.setattr("radixlib.integrations.serve._command.run", lambda router, _: started.append(router))
+    assert (main(line.split()), len(started[0].workers), caplog.text) == (0, line.count("http://"), "")
+
+
+@pytest.mark.parametrize("answers", ["true", "false"])
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+def test_a_hardware_file_loads_whole(release, answers, tmp_path):
+    text = (release / "hardware.toml").read_text()
+    (tmp_path / "stored.toml").write_text(text.replace("cache_answers = true", f"cache_answers = {answers}"))
+    stated = {key: value for key, value in tomllib.loads(text).items() if key != "cache_answers"}
+    assert stated.items() <= asdict(Hardware.load(tmp_path / "stored.toml")).items()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+def test_a_configuration_loads_whole(release):
+    stated, clock = tomllib.loads((release / "router.toml").read_text()), Clock()
+    router = Router.from_config(release / "router.toml", clock=clock)
+    for worker, row in zip(router.workers, stated["workers"], strict=True):
+        assert {key: getattr(worker, key) for key in row} == row
+    policies = router.policies
+    for policy, row in (policies.default_policy, stated["policy"]), (policies.prefill_policy, stated["prefill_policy"]):
+        assert {key: getattr(policy, key) for key in row} == row
+    assert (policies.decode_policy.name, policies.get_policy("small").assignment_mode) == ("power_of_two", "delegate")
+
+    router.report_load("http://c:8000", kv_usage=0.5)
+    route = router.route("abcdef", "small")
+    route.fail()
+    assert (route.num_tokens, route.worker.state, route.worker.kv_usage) == (2, "circuit_open", 0.5)
+    clock.now = 10
+    router.route("abcdef", "small").release()
+    assert (route.worker.state, route.worker.kv_usage) == ("ready", None)
