@@ -26,15 +26,15 @@ def save(file_name: str, text: str) -> None:
 
 
 class LiveTable:
-    """A table that prints each row as it comes."""
+    """A table that prints each row as it comes. Its last `unpublished` columns are printed, but not saved."""
 
-    def __init__(self, header: Sequence[str]) -> None:
-        self._header = header
+    def __init__(self, header: Sequence[str], unpublished: int = 0) -> None:
+        self._header = header[: len(header) - unpublished]
         self._rows: list[Sequence[str]] = []
         print(table(header, []), flush=True)
 
     def add(self, cells: Sequence[str]) -> None:
-        self._rows.append(cells)
+        self._rows.append(cells[: len(self._header)])
         print(_line(cells), flush=True)
 
     def __str__(self) -> str:
