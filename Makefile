@@ -3,8 +3,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 COMPILED := setup.py $(shell find radixlib -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
+# Runs a command where only loopback can be reached.
+OFFLINE := tests/support/offline.sh
 
-.PHONY: build demo test lint clean
+##@ Every day
+
+help: ## this list
+	@awk -F ':.*## ' '/^##@/ { print "\n" substr($$0, 5) } /^[a-z-]+:.*## / { printf "  %-21s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -24,24 +29,26 @@ $(VENV)/.extra-%: $(VENV)/.installed
 
 .PRECIOUS: $(VENV)/.extra-%
 
-build: $(VENV)/.installed $(VENV)/.built
+build: $(VENV)/.installed $(VENV)/.built ## compile into .venv
 
-demo: build
+demo: build ## cache-aware routing against round robin
 	@$(BIN)/radixlib simulate --policy round_robin,cache_aware,least_delay
 
-test: build $(VENV)/.extra-dev
+test: build $(VENV)/.extra-dev ## the tests that need no engine or server
 	$(BIN)/python -m pytest
 
-lint: build $(VENV)/.extra-dev
+lint: build $(VENV)/.extra-dev ## ruff, cython-lint, mypy and stubtest
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	PATH="$(abspath $(BIN)):$$PATH" cython-lint $(filter %.pyx %.pxd,$(COMPILED))
+	@PATH="$(abspath $(BIN)):$$PATH" cython-lint $(filter %.pyx %.pxd,$(COMPILED))
 	$(BIN)/mypy --strict
-	$(BIN)/python -m mypy.stubtest --mypy-config-file pyproject.toml --allowlist tests/stubtest_allowlist.txt \
+	$(BIN)/python -m mypy.stubtest --mypy-config-file pyproject.toml --allowlist tests/support/stubtest_allowlist.txt \
 		$(subst /,.,$(basename $(shell find radixlib -name '*.pyi')))
 
-clean:
+clean: ## remove all environments and builds
 	rm -rf $(VENV) $(VENV)-* build dist *.egg-info
 	find radixlib -name '*.so' -delete
 
-include $(wildcard make/*.mk)
+.PHONY: help build demo test lint clean
+
+include make/checks.mk make/hosts.mk make/bench.mk

@@ -1,4 +1,4 @@
-from benchmarks import workloads
+from benchmarks.harness import workloads
 
 
 def pytest_report_header():

@@ -1,33 +1,12 @@
 """The manual's code samples run, and its links lead somewhere."""
 
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parents[1]
+from tests.support.manual import ROOT, run_samples, samples_of
+
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def samples_in(text):
-    """A block with a title needs a live service, and has a test of its own."""
-    return re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
-
-
-def samples_of(page):
-    return samples_in(page.read_text(encoding="utf-8"))
-
-
-def run_samples(samples, folder, environment):
-    """In a process of their own, because samples register policies."""
-    script = folder / "samples.py"
-    script.write_text("\n".join(samples), encoding="utf-8")
-    command = [sys.executable, "-W", "error::ResourceWarning", script]
-    run = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=120)
-    assert run.returncode == 0, run.stderr
-    assert "Exception ignored" not in run.stderr
 
 
 def anchors_of(page):

@@ -1,6 +1,7 @@
 """The shape of the package: which way imports point, and what is public."""
 
 import ast
+import graphlib
 import inspect
 import re
 import shutil
@@ -10,10 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from tests import public, stubs
+from tests.support import public, stubs
 
-SOURCE = Path(__file__).resolve().parents[1] / "radixlib"
-SHARED = {"errors", "events", "_specs", "_types"}
+ROOT = Path(__file__).resolve().parents[1]
+SOURCE = ROOT / "radixlib"
+SHARED = {"errors", "events", "_extras", "_specs", "_types", "_units"}
 # "" is the package itself, with the public names.
 MAY_IMPORT = {
     "_core": set(),
@@ -21,14 +23,16 @@ MAY_IMPORT = {
     "routing": {"_core"},
     "gateway": {"_core"},
     "integrations": {"", "_core", "cache", "routing", "gateway"},
-    "replay": {"", "gateway"},
-    "cli": {"", "replay", "integrations"},
+    "serve": {"", "routing", "gateway", "integrations"},
+    "replay": {"", "_core", "gateway"},
+    "cli": {"", "replay", "serve"},
 }
 # Top down. A folder imports only those after it, and no compiled module of the part's own files.
 INNER_FOLDERS = {
     "cache": ["_leases", "_cache", "_layers", "eviction", "_store"],
-    "routing": ["policies", "_selectors", "_replicas", "_fleet", "_index"],
-    "replay": ["_reports", "_bounds", "_simulation", "_reading", "_common"],
+    "routing": ["_queue", "_launch", "policies", "_selectors", "_replicas", "_fleet", "_index"],
+    "serve": ["_http", "_requests", "_workers"],
+    "replay": ["_bounds", "_simulation", "_reading", "_common"],
 }
 
 
@@ -66,9 +70,44 @@ def test_each_compiled_module_that_python_imports_has_a_stub():
         assert path.with_suffix(".pyi").exists() or not path.with_suffix(".pyx").exists(), module
 
 
+def imports_of(path):
+    """The full names, wherever in the file they are imported."""
+    names = set()
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            names.update(prefix + alias.name for alias in node.names)
+    return names
+
+
 def test_replay_uses_the_public_api_only():
     for path in SOURCE.glob("replay/**/*.py"):
-        assert parts_imported_by(path) <= {"", "gateway", "replay"}, path
+        assert parts_imported_by(path) <= {"", "gateway", "replay", "_units", "_core"}, path
+        assert all(".arguments." in name for name in imports_of(path) if "._core." in name), path
+
+
+def test_only_the_servers_edge_knows_an_http_library():
+    users = [path for path in SOURCE.rglob("*.py") if any(name.startswith("aiohttp") for name in imports_of(path))]
+    assert {path.parent for path in users} == {SOURCE / "serve/_http"}
+
+
+@pytest.mark.parametrize("part", ["serve", "replay", "cli", "gateway"])
+def test_no_modules_import_each_other_in_a_ring(part):
+    paths = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in SOURCE.glob(f"{part}/**/*.py")}
+    graph = {
+        module: {each for name in imports_of(path) for each in (name, name.rpartition(".")[0]) if each in paths}
+        for module, path in paths.items()
+    }
+    assert any(graph.values())
+    graphlib.TopologicalSorter(graph).prepare()  # raises at a ring
+
+
+def test_tests_and_benchmarks_share_only_the_support_folder():
+    for path in [*ROOT.glob("tests/**/*.py"), *ROOT.glob("benchmarks/**/*.py")]:
+        own = ".".join(path.relative_to(ROOT).parts[:2]) if "fuzz" in path.parts else "tests.support"
+        own = "benchmarks" if path.is_relative_to(ROOT / "benchmarks") else own
+        for name in imports_of(path):
+            assert name.startswith((own, "tests.support")) or not name.startswith(("tests", "benchmarks")), path
 
 
 def test_every_part_has_a_place_in_that_order():

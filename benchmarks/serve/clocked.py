@@ -3,8 +3,8 @@
 import mmap
 import sys
 
-from radixlib.integrations.serve._command import make_router, run
-from radixlib.integrations.serve._options import parse_options
+from radixlib.serve._command import make_router, run
+from radixlib.serve._flags import parse_options
 
 if __name__ == "__main__":
     with open(sys.argv[1], "r+b") as file:

@@ -15,10 +15,10 @@ from statistics import median
 
 from aiohttp import web
 
-from benchmarks import report
-from benchmarks.measure import machine
-from benchmarks.serve.routers import COMMANDS, OURS, SGLANG_ROUTER, RouterProcess, running, sglang_pages
-from tests.integrations.serve.mocks import Engine, chat_answer, event
+from benchmarks.harness import report
+from benchmarks.harness.measure import machine
+from tests.support.serve.mocks import Engine, chat_answer, event
+from tests.support.serve.routers import COMMANDS, OURS, SGLANG_ROUTER, RouterProcess, running, sglang_pages
 
 WORKERS, CLIENTS, STREAMS = 8, 16, 200
 REQUESTS, CHUNKS = 160, 10  # in a round: requests in all, and chunks of each stream

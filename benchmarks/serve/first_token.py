@@ -31,14 +31,14 @@ import aiohttp
 import numpy as np
 from aiohttp import web
 
-from benchmarks import report
-from benchmarks.measure import machine
-from benchmarks.serve.routers import COMMANDS, OURS, SGLANG_ROUTER, RouterProcess, running, sglang_pages
-from benchmarks.workloads import TRACES
+from benchmarks.harness import report
+from benchmarks.harness.measure import machine
+from benchmarks.harness.workloads import TRACES
 from radixlib import CacheManager
+from radixlib._units import format_count
 from radixlib.replay import Trace, read_trace
-from radixlib.replay.units import format_count
-from tests.integrations.serve.mocks import Engine, event
+from tests.support.serve.mocks import Engine, event
+from tests.support.serve.routers import COMMANDS, OURS, SGLANG_ROUTER, RouterProcess, running, sglang_pages
 
 PREFILL_RATE, DECODE_RATE = 10_000, 50  # tokens a second
 CHARS_PER_TOKEN = 4

@@ -17,10 +17,10 @@ from statistics import median
 
 import aiohttp
 
-from benchmarks import report
-from benchmarks.serve.routers import OURS, RouterProcess, running
-from tests.integrations.serve import pages
-from tests.integrations.serve.mocks import Engine, until
+from benchmarks.harness import report
+from tests.support.serve import pages
+from tests.support.serve.mocks import Engine, until
+from tests.support.serve.routers import OURS, RouterProcess, running
 
 WORKERS, CLIENTS, SAMPLES = 6, 32, 12
 TOPICS = 20  # few, so that the queue's bounded table of conversations is full before memory is compared

@@ -11,7 +11,7 @@ import aiohttp
 from aiohttp import web
 
 from radixlib import Router
-from radixlib.gateway import AnswerWatcher, forwardable_headers, prompt_of
+from radixlib.gateway import AnswerWatcher, forwardable_headers, report_error, route_arguments
 
 
 def make_app(router: Router) -> web.Application:
@@ -20,10 +20,10 @@ def make_app(router: Router) -> web.Application:
     async def forward(request: web.Request) -> web.StreamResponse:
         data = await request.read()
         headers = {**dict(forwardable_headers(request.headers)), "Accept-Encoding": "identity"}
-        with router.route(prompt_of(json.loads(data))) as route:  # however the block ends, the load comes back
+        with router.route(**route_arguments(json.loads(data))) as route:  # however it ends, the load comes back
             async with app[session_key].post(route.worker.url + request.path, data=data, headers=headers) as answer:
                 if not answer.ok:
-                    route.cancel()  # the worker has cached nothing
+                    report_error(route, answer.status)
                 response = web.StreamResponse(status=answer.status, headers=forwardable_headers(answer.headers))
                 await response.prepare(request)
                 watcher = AnswerWatcher()

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from radixlib import RadixError, __version__
 from radixlib.cli import curve, plan, simulate
 from radixlib.cli.arguments import Parser
-from radixlib.replay._reports import report
+from radixlib.replay._labels import printable
 from radixlib.replay.plots import check_plot_path
 
 __all__ = ["main"]
@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     try:
         if arguments[:1] == ["serve"]:  # it has flags of its own, and needs an extra
-            return int(importlib.import_module("radixlib.integrations.serve").main(arguments[1:]))
+            return int(importlib.import_module("radixlib.serve").main(arguments[1:]))
         options = _parser().parse_args(arguments)
         if options.plot is not None:
             check_plot_path(options.plot)
@@ -44,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("radixlib: out of memory; try a shorter trace or a smaller fleet", file=sys.stderr)
         return 1
     except (RadixError, ValueError, OSError, ImportError) as error:
-        print(f"radixlib: {report.printable(str(error))}", file=sys.stderr)
+        print(f"radixlib: {printable(str(error))}", file=sys.stderr)
         return _BAD_INPUT
     return status
 

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
+from radixlib import _units as units
 from radixlib.cli.arguments import one
-from radixlib.replay import Trace, generate_trace, read_trace, units
+from radixlib.replay import Trace, generate_trace, read_trace
 from radixlib.replay._common.runs import Progress
 from radixlib.replay.reader import TIME_UNITS
 from radixlib.replay.workloads import WORKLOADS

@@ -5,10 +5,11 @@ import itertools
 from dataclasses import asdict
 from functools import partial
 
+from radixlib import _units as units
+from radixlib.cli._reports import report
 from radixlib.cli.arguments import Gather, list_of
 from radixlib.cli.common import add_common_options, load_trace, progress_bar, sizes_of, warmup_of
-from radixlib.replay import capacity_for, curve, plot, units
-from radixlib.replay._reports import report
+from radixlib.replay import capacity_for, curve, plot
 from radixlib.replay.sizing import check_reachable, default_capacities
 
 ABOUT = "hit rate against the capacity of one pooled cache"

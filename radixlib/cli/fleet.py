@@ -7,10 +7,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from radixlib import _units as units
+from radixlib.cli._reports.fleet_report import Conditions
 from radixlib.cli.arguments import Gather, list_of, one
 from radixlib.cli.common import add_common_options, load_trace, sizes_of
-from radixlib.replay import Hardware, Trace, draw_sessions, simulate, units
-from radixlib.replay._reports.fleet_report import Conditions
+from radixlib.replay import Hardware, Trace, draw_sessions, simulate
 from radixlib.replay._simulation.fleet import lists_all_hardware
 from radixlib.replay.hardware import DEFAULT_PRESET, as_hardware, preset_names
 from radixlib.replay.target import parse_target

@@ -6,6 +6,8 @@ from dataclasses import asdict
 
 from tqdm import tqdm
 
+from radixlib import _units as units
+from radixlib.cli._reports import fleet_report, report
 from radixlib.cli.arguments import one
 from radixlib.cli.common import progress_bar, warmup_of
 from radixlib.cli.fleet import (
@@ -18,8 +20,7 @@ from radixlib.cli.fleet import (
     load_traffic,
     require_hardware,
 )
-from radixlib.replay import SimulationResult, plan, plot, units
-from radixlib.replay._reports import fleet_report, report
+from radixlib.replay import SimulationResult, plan, plot
 
 ABOUT = "find the smallest fleet that meets a latency target"
 

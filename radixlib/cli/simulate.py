@@ -3,6 +3,7 @@
 import argparse
 from dataclasses import asdict
 
+from radixlib.cli._reports import fleet_report, report
 from radixlib.cli.common import progress_bar, warmup_of
 from radixlib.cli.fleet import (
     add_fleet_options,
@@ -14,7 +15,6 @@ from radixlib.cli.fleet import (
     load_traffic,
 )
 from radixlib.replay import plot, simulate
-from radixlib.replay._reports import fleet_report, report
 
 ABOUT = "compare routing policies and fleets in a simulation; every combination of the lists is run"
 

@@ -10,12 +10,11 @@ from litellm.integrations.custom_logger import CustomLogger
 
 from radixlib import NoWorkerError, Route, Router
 from radixlib._core.arguments import brief, check_number
-from radixlib.gateway import prompt_of
+from radixlib.gateway import report_error, route_arguments
 
 __all__ = ["RoutingCallback"]
 
 _FORGET_SECONDS = 3600  # a deployment that LiteLLM has not offered for so long has been deleted
-_MEDIA_CHARS = 3600
 
 # A request's metadata cannot carry our key, since callers share that dict between calls. So an attempt is filed under
 # ("chosen", trace id, deployment) until LiteLLM gives it a call id, then under ("sent", call id, deployment), and
@@ -68,9 +67,10 @@ class RoutingCallback(CustomLogger):  # type: ignore[misc]
             request.get("litellm_session_id") or _table(request, "metadata").get("session_id") or request.get("user")
         )
         try:
-            prompt = prompt_of({**request, "messages": messages} if messages else request, media_chars=_MEDIA_CHARS)
+            body = {**request, **_table(request, "extra_body"), **({"messages": messages} if messages else {})}
+            wanted = route_arguments(body, chars_per_token=self.router.chars_per_token)
             key, retry_of = None if session is None else str(session), None if failed is None else failed.route
-            route = self.router.route(prompt, group, routing_key=key, exclude=exclude, retry_of=retry_of)
+            route = self.router.route(**wanted, model=group, routing_key=key, exclude=exclude, retry_of=retry_of)
         except (NoWorkerError, TypeError, ValueError):
             return healthy_deployments
         self._file(("chosen", trace, route.worker.url), _Attempt(route, trace, now + self._route_ttl))
@@ -109,17 +109,9 @@ class RoutingCallback(CustomLogger):  # type: ignore[misc]
         self._attempts.move_to_end(key)
 
     def _fail(self, key: _Key, error: object) -> None:
-        if (attempt := self._attempts.pop(key, None)) is None:
-            return
-        status = getattr(error, "status_code", None)
-        if status in (400, 413, 422):
-            attempt.route.cancel()
-            return
-        if status in (429, 503):
-            attempt.route.busy()
-        else:
-            attempt.route.suspect()
-        self._file(("failed", attempt.trace, attempt.route.worker.model), attempt)
+        attempt = self._attempts.pop(key, None)
+        if attempt is not None and report_error(attempt.route, getattr(error, "status_code", None)):
+            self._file(("failed", attempt.trace, attempt.route.worker.model), attempt)
 
     def _enrol(self, group: str, offered: Mapping[str, dict[str, Any]], now: float) -> list[str]:
         """Adds the new deployments as workers, and returns the group's others."""

@@ -7,7 +7,7 @@ from itertools import islice
 
 from radixlib import CacheManager, RadixCache, Router
 from radixlib._core.arguments import brief, check_int
-from radixlib.integrations._extras import needs_extra
+from radixlib._extras import needs_extra
 
 with needs_extra("serve"):
     from prometheus_client import Metric

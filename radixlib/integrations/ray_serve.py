@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from radixlib import NoWorkerError, Route, Router
 from radixlib._core.arguments import check_int
-from radixlib.integrations._call_prompt import prompt_of_call
-from radixlib.integrations._extras import needs_extra
+from radixlib._extras import needs_extra
+from radixlib.gateway._call_arguments import route_arguments_of_call
 
 with needs_extra("ray"):
     from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
@@ -25,7 +25,7 @@ class _Attempts:
     """A request that no replica has accepted yet."""
 
     request: "weakref.ref[PendingRequest]"
-    prompt: str | list[int]
+    wanted: dict[str, Any]  # of `Router.route`'s arguments, those that describe it
     route: Route | None = None
     refused: set[str] = field(default_factory=set)
     siblings: "weakref.WeakSet[_Attempts] | None" = None  # those with a route to the same replica, and the same id
@@ -73,7 +73,8 @@ class RadixRequestRouter(RequestRouter):  # type: ignore[misc]
 
         Override it for other arguments. A request with no prompt is routed by load.
         """
-        return prompt_of_call([*pending_request.args, *pending_request.kwargs.values()])
+        prompt: str | list[int] = _route_arguments_of(pending_request)["prompt"]
+        return prompt
 
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
@@ -152,12 +153,8 @@ class RadixRequestRouter(RequestRouter):  # type: ignore[misc]
             available = {replica.replica_id.unique_id for replica in self.select_available_replicas()}
             attempts.refused |= self._replica_of.keys() - available
         try:
-            route = attempts.route = self.router.route(
-                attempts.prompt,
-                adapter=request.metadata.multiplexed_model_id or None,
-                routing_key=request.metadata.session_id or None,
-                exclude=attempts.refused,
-            )
+            key = request.metadata.session_id or None
+            route = attempts.route = self.router.route(**attempts.wanted, routing_key=key, exclude=attempts.refused)
         except NoWorkerError:
             attempts.refused.clear()
             raise
@@ -168,7 +165,10 @@ class RadixRequestRouter(RequestRouter):  # type: ignore[misc]
     def _attempts_of(self, request: PendingRequest) -> _Attempts:
         key = id(request.metadata)
         if key not in self._attempts:
-            self._attempts[key] = _Attempts(weakref.ref(request), self.prompt_of(request))
+            wanted = _route_arguments_of(request)
+            if type(self).prompt_of is not RadixRequestRouter.prompt_of:
+                wanted["prompt"] = self.prompt_of(request)
+            self._attempts[key] = _Attempts(weakref.ref(request), wanted)
             # Serve can send or drop a request without calling any hook. A route that is dropped releases itself.
             weakref.finalize(request, self._attempts.pop, key, None)
         return self._attempts[key]
@@ -190,3 +190,8 @@ class RadixRequestRouter(RequestRouter):  # type: ignore[misc]
         attempts = self._attempts.get(id(request_metadata))
         request = None if attempts is None else attempts.request()
         return None if request is None or request.future.done() else request
+
+
+def _route_arguments_of(request: PendingRequest) -> dict[str, Any]:
+    arguments = [*request.args, *request.kwargs.values()]
+    return route_arguments_of_call(arguments, request.metadata.multiplexed_model_id or None)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from radixlib import ConfigError
-from radixlib.replay._common.checks import check_count, check_real
+from radixlib._core.arguments import check_int, check_number
 
 DEFAULT_PRESET = "llama-70b-h100x4"
 
@@ -53,18 +53,18 @@ class Hardware:
     """What reports call it."""
 
     def __post_init__(self) -> None:
-        check_real("prefill_rate", self.prefill_rate, _SLOWEST, 1e12)
-        for rate in ("decode_rate", "transfer_rate", "kv_read_rate", "host_rate"):
-            check_real(rate, getattr(self, rate), _SLOWEST)
-        check_real("batch_slowdown", self.batch_slowdown, 0, 1000)
-        check_count("prefill_chunk", self.prefill_chunk, 1)
-        check_real("step_overhead", self.step_overhead, 0, 1000)
-        check_real("attention_length", self.attention_length, 1)
-        check_count("capacity", self.capacity, 1)
+        check_number(self.prefill_rate, "prefill_rate", _SLOWEST, 1e12)
+        for name in ("decode_rate", "transfer_rate", "kv_read_rate", "host_rate", "attention_length"):
+            if getattr(self, name) != math.inf:
+                check_number(getattr(self, name), name, 1 if name == "attention_length" else _SLOWEST)
+        check_number(self.batch_slowdown, "batch_slowdown", 0, 1000)
+        check_int(self.prefill_chunk, "prefill_chunk", 1)
+        check_number(self.step_overhead, "step_overhead", 0, 1000)
+        check_int(self.capacity, "capacity", 1)
         if self.kv_bytes_per_token is not None:
-            check_real("kv_bytes_per_token", self.kv_bytes_per_token, 1, 1e12)
+            check_number(self.kv_bytes_per_token, "kv_bytes_per_token", 1, 1e12)
         if self.gpus is not None:
-            check_count("gpus", self.gpus, 1)
+            check_int(self.gpus, "gpus", 1)
         if not isinstance(self.name, str | None):
             raise TypeError(f"name must be a str, not {self.name!r}")
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from radixlib._core.arguments import check_flag, check_int, check_number
+from radixlib._units import format_share
 from radixlib.replay._bounds.best_case import BestCase
-from radixlib.replay._common.checks import check_count, check_flag, check_real
 from radixlib.replay._common.runs import check_capacity, warmup_requests
 from radixlib.replay._simulation.fleet import MAX_WORKERS, Fleet, build_fleet, lists_all_hardware, lists_split_pools
 from radixlib.replay.hardware import DEFAULT_PRESET, as_hardware
@@ -16,7 +17,6 @@ from radixlib.replay.measures import SimulationResult
 from radixlib.replay.simulator import simulate
 from radixlib.replay.target import Target
 from radixlib.replay.trace import Trace, check_trace
-from radixlib.replay.units import format_share
 
 # A fleet is not grown further once its workers have fewer requests than this on average, and the last growth gained
 # less than that share of the requests.
@@ -68,15 +68,15 @@ def plan(
     check_trace(trace)
     if not isinstance(target, Target):
         raise TypeError(f"target must be a Target, not {target!r}")
-    share = check_real("share", share, 1e-9, 1)
+    share = check_number(share, "share", 1e-9, 1)
     if options.get("hardware") is None and not lists_all_hardware(options.get("config")):
         raise ValueError(f"a plan is only as good as its hardware, so give that, as in hardware={DEFAULT_PRESET!r}")
     any_size = range(1, MAX_WORKERS + 1)
     sizes = any_size if workers is None else _sizes("workers", workers, 1)
     if decode_workers is not None:
-        decode_sizes = _sizes("decode_workers", decode_workers, int(check_flag("split", split)))
+        decode_sizes = _sizes("decode_workers", decode_workers, int(check_flag(split, "split")))
     else:
-        decode_sizes = any_size if check_flag("split", split) or lists_split_pools(options.get("config")) else [0]
+        decode_sizes = any_size if check_flag(split, "split") or lists_split_pools(options.get("config")) else [0]
 
     search = _Search(trace, target, share, options, on_result)
     # Joining the pools is not one more step towards fewer decode workers, so it is searched apart.
@@ -102,7 +102,7 @@ def plan(
 def _sizes(name: str, sizes: Iterable[int], least: int) -> Sequence[int]:
     if not isinstance(sizes, Iterable):
         raise TypeError(f"{name} must be a list of sizes to choose from, not {sizes!r}")
-    if not (checked := sorted({check_count(name, size, least, MAX_WORKERS) for size in sizes})):
+    if not (checked := sorted({check_int(size, name, least, MAX_WORKERS) for size in sizes})):
         raise ValueError(f"{name} must have at least one size to choose from")
     return checked
 
@@ -145,7 +145,7 @@ class _Search:
         """Simulates fleets until the smallest is among them. Returns why none meets the target, if none does."""
         warmup = warmup_requests(self._trace, self._options.get("warmup", 0))
         best_case = BestCase(self._trace, self.fleet(sizes[-1], decode_sizes[-1]), warmup)
-        speedup = check_real("speedup", self._options.get("speedup", 1), 1e-3, 1e9)
+        speedup = check_number(self._options.get("speedup", 1), "speedup", 1e-3, 1e9)
         span = (self._trace.times[-1] - self._trace.times[warmup]) / speedup
         guess = math.ceil(_HEADROOM * best_case.prefill_work() / (span + min(self._target.ttft, 60)))
         fleet = _at_least(sizes, guess), _at_least(decode_sizes, guess // 2)

@@ -9,13 +9,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from radixlib._units import decimals_for
 from radixlib.replay._common.runs import is_optimal
-from radixlib.replay._reports.fleet_report import count_workers, plan_labels, varying_settings
-from radixlib.replay._reports.report import printable
+from radixlib.replay._labels import count_workers, plan_labels, printable, varying_settings
 from radixlib.replay.measures import SimulationResult
 from radixlib.replay.planner import Plan
 from radixlib.replay.sizing import CurvePoint
-from radixlib.replay.units import decimals_for
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from radixlib import TraceError
+from radixlib._core.arguments import check_int
 from radixlib.replay import limits
-from radixlib.replay._common.checks import check_count
 from radixlib.replay._common.hashing import hash_blocks
 from radixlib.replay._reading import fields, request_logs
 from radixlib.replay._reading.builder import TraceBuilder
@@ -43,11 +43,11 @@ def read_trace(
     and the cause.
     """
     if block_size is not None:
-        block_size = check_count("block_size", block_size, 1, limits.MAX_BLOCK_SIZE)
+        block_size = check_int(block_size, "block_size", 1, limits.MAX_BLOCK_SIZE)
     if time_unit not in (None, *TIME_UNITS):
         raise ValueError(f"time_unit must be one of {', '.join(TIME_UNITS)}, not {time_unit!r}")
     if requests is not None:
-        requests = check_count("requests", requests, 1)
+        requests = check_int(requests, "requests", 1)
     sources: list[Any] = list(source) if isinstance(source, list | tuple) else [source]
     if not sources:
         raise ValueError("source must name at least one file, not an empty list")

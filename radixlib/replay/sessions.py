@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from radixlib._core.arguments import check_int, check_number
 from radixlib.replay import limits
-from radixlib.replay._common.checks import check_count, check_real
 from radixlib.replay._common.turns import turns_of
 from radixlib.replay.trace import Trace, check_trace, offsets_of, positions_in_rows
 
@@ -17,9 +17,9 @@ def draw_sessions(trace: Trace, sessions: int, rate: float, *, seed: int = 0) ->
     share what they share in the trace, and a copy never hits on its original.
     """
     check_trace(trace)
-    sessions = check_count("sessions", sessions, 1, limits.MAX_BLOCKS)
-    rate = check_real("the session rate", rate, 1e-6, 1e9)
-    generator = np.random.default_rng(check_count("seed", seed, 0, 2**63 - 1))
+    sessions = check_int(sessions, "sessions", 1, limits.MAX_BLOCKS)
+    rate = check_number(rate, "the session rate", 1e-6, 1e9)
+    generator = np.random.default_rng(check_int(seed, "seed"))
     conversations = turns_of(trace).conversations
     firsts, sizes = np.unique(conversations, return_counts=True)
     rounds, ids_in_round = -(-sessions // len(firsts)), int(trace._ids.max()) + 1

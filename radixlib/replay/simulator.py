@@ -4,12 +4,11 @@ import os
 from functools import partial
 
 from radixlib import ConfigError, EvictionSpec, Route, RoutingPolicySpec
-from radixlib.replay._common.checks import check_count, check_flag, check_real
+from radixlib._core.arguments import check_flag, check_int, check_number
 from radixlib.replay._common.runs import Progress, check_capacity, is_optimal, label_of, warmup_requests
 from radixlib.replay._simulation.arrivals import Arrivals
-from radixlib.replay._simulation.engine import Engine
+from radixlib.replay._simulation.engine import Engine, RoutedJob
 from radixlib.replay._simulation.fleet import Config, Fleet, build_fleet
-from radixlib.replay._simulation.job import Job
 from radixlib.replay._simulation.memory import Memory
 from radixlib.replay._simulation.proxies import MAX_ROUTERS, Proxies, Proxy
 from radixlib.replay._simulation.timeline import Timeline
@@ -53,15 +52,15 @@ def simulate(
     `warmup` and `progress` are as for `curve`. The same arguments give the same result.
     """
     check_trace(trace)
-    speedup = check_real("speedup", speedup, 1e-3, 1e9)
+    speedup = check_number(speedup, "speedup", 1e-3, 1e9)
     warmup = warmup_requests(trace, warmup)
     if is_optimal(eviction):
         raise ConfigError("`optimal` eviction must know all of a cache's requests beforehand, so only `curve` has it")
     if not isinstance(target, Target | None):
         raise TypeError(f"target must be a Target, not {target!r}")
-    if host_capacity := check_count("host_capacity", host_capacity, 0):
+    if host_capacity := check_int(host_capacity, "host_capacity", 0):
         check_capacity(trace, host_capacity, "host capacity")
-    routers = check_count("routers", routers, 1, MAX_ROUTERS)
+    routers = check_int(routers, "routers", 1, MAX_ROUTERS)
     fleet = build_fleet(
         policy=policy,
         workers=workers,
@@ -75,12 +74,12 @@ def simulate(
         fleet,
         eviction=eviction,
         host_capacity=host_capacity,
-        events=check_flag("events", events),
-        queue=check_flag("queue", queue),
+        events=check_flag(events, "events"),
+        queue=check_flag(queue, "queue"),
         routers=routers,
         speedup=speedup,
-        closed_loop=check_flag("closed_loop", closed_loop),
-        seed=check_count("seed", seed, 0, 2**63 - 1),
+        closed_loop=check_flag(closed_loop, "closed_loop"),
+        seed=check_int(seed, "seed"),
         progress=progress,
     )
     log = simulation.run()
@@ -163,7 +162,7 @@ class _Simulation:
         trace = self._trace
         prefiller, decoder = self._engines[route.worker.url], self._engines[route.decode_worker.url]
         lengths = trace.input_lengths.item(index), trace.output_lengths.item(index)
-        job = Job(index, trace._key(index), *lengths, route, proxy, prefiller, decoder)
+        job = RoutedJob(index, trace._key(index), *lengths, route, proxy, prefiller, decoder)
         if prefiller.can_hold(job) and (decoder is prefiller or decoder.can_hold(job)):
             prefiller.submit(job)
         else:

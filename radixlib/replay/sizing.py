@@ -8,8 +8,8 @@ from functools import cached_property
 import numpy as np
 
 from radixlib import CacheManager, ConfigError, EvictionSpec
+from radixlib._core.arguments import check_number
 from radixlib.replay._bounds.optimal import Future
-from radixlib.replay._common.checks import check_real
 from radixlib.replay._common.runs import (
     Progress,
     check_capacity,
@@ -74,7 +74,7 @@ def capacity_for(
     Raises `ValueError` if not even an unlimited cache reaches it. The options are those of `curve`.
     """
     replay = _Replay(trace, eviction, warmup, progress)
-    hit_rate = check_real("hit_rate", hit_rate, 0, 1)
+    hit_rate = check_number(hit_rate, "hit_rate", 0, 1)
     check_reachable(hit_rate, replay.point(None).hit_rate)
     too_small, enough = 0, max(distinct_blocks(trace), 1)
     best = None

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from radixlib.replay._common.checks import check_real
-from radixlib.replay.units import format_limit, parse_seconds
+from radixlib._core.arguments import check_number
+from radixlib._units import format_limit, parse_seconds
 
 _ROUNDING = 1 + 1e-9  # times are sums of floats, and one that equals its limit meets it
 
@@ -22,8 +22,9 @@ class Target:
     """Time per output token after the first, as a mean over the request's own answer."""
 
     def __post_init__(self) -> None:
-        check_real("ttft", self.ttft, 1e-9)
-        check_real("tpot", self.tpot, 1e-9)
+        for name in "ttft", "tpot":
+            if getattr(self, name) != math.inf:
+                check_number(getattr(self, name), name, 1e-9)
 
     def __str__(self) -> str:
         limits = [f"{format_limit(self.ttft)} to the first token"] * (self.ttft < math.inf)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from radixlib.replay._common.checks import check_count
+from radixlib._core.arguments import check_int
 from radixlib.replay._common.hashing import scramble
 
 OUTCOMES = (None, "tool_call", "end_of_turn", "end_of_conversation")
@@ -65,8 +65,8 @@ class Trace:
     def tokens(self, index: int, *, seed: int = 0, vocab_size: int = 150_000) -> NDArray[np.int32]:
         """One request's prompt as pseudo-random token ids, of its true length. Equal blocks get equal tokens."""
         index = self._position(index)
-        seed = check_count("seed", seed, 0, 2**64 - 1)
-        vocab_size = check_count("vocab_size", vocab_size, 1, 2**31)
+        seed = check_int(seed, "seed")
+        vocab_size = check_int(vocab_size, "vocab_size", 1, 2**31)
         starts = scramble(scramble(self._key(index)) ^ np.uint64(seed))
         counters = starts[:, None] + np.arange(self.block_size, dtype=np.uint64)
         return (scramble(counters.ravel()[: self.input_lengths[index]]) % np.uint64(vocab_size)).astype(np.int32)
@@ -85,7 +85,7 @@ class Trace:
         )
 
     def _position(self, index: int) -> int:
-        return check_count("index", index, -len(self), len(self) - 1) % len(self)
+        return check_int(index, "index", -len(self), len(self) - 1) % len(self)
 
     def _key(self, index: int) -> NDArray[np.int32]:
         return self._ids[self._offsets[index] : self._offsets[index + 1]]

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from radixlib import ConfigError
-from radixlib.replay._common.checks import check_count
+from radixlib._core.arguments import check_int
 from radixlib.replay._reading.builder import TraceBuilder
 from radixlib.replay.trace import Trace
 
@@ -130,8 +130,8 @@ def generate_trace(workload: str = "chat", *, requests: int = 6000, seed: int = 
     if (name := workload.lower()) not in WORKLOADS:
         hint = next((f"; did you mean {nearest!r}?" for nearest in difflib.get_close_matches(name, WORKLOADS)), ".")
         raise ConfigError(f"unknown workload {workload!r}{hint} Known: {', '.join(WORKLOADS)}")
-    requests = check_count("requests", requests, 1, MAX_REQUESTS)
-    sessions = WORKLOADS[name](_Author(check_count("seed", seed, 0, 2**63 - 1)))
+    requests = check_int(requests, "requests", 1, MAX_REQUESTS)
+    sessions = WORKLOADS[name](_Author(check_int(seed, "seed")))
 
     builder = TraceBuilder()
     due: list[tuple[float, int, _Turn, _Session]] = []

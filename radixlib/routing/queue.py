@@ -13,10 +13,10 @@ from radixlib._core.arguments import brief, check_int, check_number
 from radixlib._core.ids import token_array
 from radixlib._types import Namespace, Tokens
 from radixlib.errors import CapacityError, NoWorkerError
-from radixlib.routing._admission import ASSUMED_SPEED, Admission, seconds_for
-from radixlib.routing._conversations import Turn
 from radixlib.routing._fleet.route import Route
 from radixlib.routing._fleet.worker import Worker
+from radixlib.routing._queue.admission import ASSUMED_SPEED, Admission, seconds_for
+from radixlib.routing._queue.conversations import Turn
 from radixlib.routing.results import Candidate
 from radixlib.routing.router import Router
 

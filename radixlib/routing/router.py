@@ -12,10 +12,10 @@ from radixlib.routing._fleet import census, membership
 from radixlib.routing._fleet.dispatch import Dispatcher
 from radixlib.routing._fleet.fleet import Fleet
 from radixlib.routing._fleet.worker import Worker
+from radixlib.routing._launch.flags import config_of_flags
 from radixlib.routing._replicas.replica import SNAPSHOT_BYTES, Replica
 from radixlib.routing.breaker import CircuitBreaker
 from radixlib.routing.config import ConfigSource, located, read_config
-from radixlib.routing.flags import config_of_flags
 from radixlib.routing.policy import RoutingPolicySpec
 from radixlib.routing.registry import PolicyRegistry
 from radixlib.routing.results import Candidate, RouterStats, WorkerStats

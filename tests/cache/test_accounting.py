@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from radixlib import CacheManager, DecLockRefParams, HostTier, LockError, RadixCache, RadixError, StaleNodeError
-from tests.cache.kinds import books, settle
+from tests.support.cache.kinds import books, settle
 
 
 def sizes(cache):

@@ -3,7 +3,7 @@
 import pytest
 
 from radixlib import CacheManager, CapacityError, RadixCache, StaleNodeError
-from tests.cache.kinds import books
+from tests.support.cache.kinds import books
 
 
 def test_lookahead_and_headroom_are_granted_together_or_not_at_all():

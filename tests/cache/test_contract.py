@@ -14,7 +14,7 @@ from radixlib import (
     MatchResult,
     StaleNodeError,
 )
-from tests.cache.kinds import KINDS, POLICIES, books, settle, store
+from tests.support.cache.kinds import KINDS, POLICIES, books, settle, store
 
 pytestmark = [
     pytest.mark.parametrize("policy", POLICIES.values(), ids=POLICIES),

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from radixlib import CacheManager, ConfigError, EvictionPolicy, RadixCache, RadixError, register_eviction_policy
-from tests.cache.kinds import POLICIES, books
+from tests.support.cache.kinds import POLICIES, books
 
 
 class Scored(EvictionPolicy):

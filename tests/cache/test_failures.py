@@ -8,10 +8,10 @@ import sys
 import pytest
 
 from radixlib._core.memory import fail_allocation
-from tests.cache.comparison import Comparison
-from tests.cache.effort import seeds
-from tests.cache.engine import Engine
-from tests.cache.kinds import KINDS, POLICIES, SHARING_KINDS, Kind, settle, store
+from tests.support.cache.comparison import Comparison
+from tests.support.cache.effort import seeds
+from tests.support.cache.engine import Engine
+from tests.support.cache.kinds import KINDS, POLICIES, SHARING_KINDS, Kind, settle, store
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ import pytest
 
 import radixlib
 from radixlib import CacheManager, CapacityError, EvictionPolicy, HostTier, RadixCache, RadixError
-from tests.cache.kinds import Kind, settle, store
+from tests.support.cache.kinds import Kind, settle, store
 
 EVERYTHING = Kind(True, True, "write_through")
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from radixlib import CacheManager, CapacityError, EvictionPolicy, HostTier, RadixCache, StaleNodeError
-from tests.cache.kinds import POLICIES, WRITE_POLICIES, Kind, books, settle, store
+from tests.support.cache.kinds import POLICIES, WRITE_POLICIES, Kind, books, settle, store
 
 
 def test_window_eviction_takes_interior_pages_before_any_tail():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from radixlib import CacheManager, DecLockRefParams, HostTier, RadixCache, with_media
-from tests.cache.kinds import Kind, books, settle, store
+from tests.support.cache.kinds import Kind, books, settle, store
 
 IDS = [3, 5, 7, 9, 11]
 

@@ -3,7 +3,7 @@
 import pytest
 
 from radixlib import CacheManager, EventIndex, RadixCache, StaleNodeError
-from tests.cache.kinds import SHARING_KINDS, settle, store
+from tests.support.cache.kinds import SHARING_KINDS, settle, store
 
 
 @pytest.mark.parametrize("kind", SHARING_KINDS, ids=str)

@@ -3,7 +3,7 @@
 import pytest
 
 from radixlib import CacheManager, CapacityError, HostTier, LockError
-from tests.cache.kinds import KINDS, POLICIES, SHARING_KINDS, books, settle
+from tests.support.cache.kinds import KINDS, POLICIES, SHARING_KINDS, books, settle
 
 
 def serve(manager, tokens, **options):

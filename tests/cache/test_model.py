@@ -5,9 +5,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from tests.cache.comparison import Comparison
-from tests.cache.effort import EFFORT, seeds
-from tests.cache.kinds import KINDS, POLICIES
+from tests.support.cache.comparison import Comparison
+from tests.support.cache.effort import EFFORT, seeds
+from tests.support.cache.kinds import KINDS, POLICIES
 
 
 class CacheMachine(RuleBasedStateMachine):

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from radixlib import CacheManager, RadixCache, longest_prefix_first
-from tests.cache.kinds import books
+from tests.support.cache.kinds import books
 
 WARM, COLD = [1, 2, 3, 4], [9, 9]
 

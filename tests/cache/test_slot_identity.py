@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from tests.cache.effort import seeds
-from tests.cache.engine import Engine
-from tests.cache.kinds import KINDS, POLICIES
+from tests.support.cache.effort import seeds
+from tests.support.cache.engine import Engine
+from tests.support.cache.kinds import KINDS, POLICIES
 
 
 @pytest.mark.parametrize("policy", POLICIES)

@@ -3,7 +3,7 @@
 import pytest
 
 from radixlib import CacheManager, CapacityError
-from tests.cache.kinds import SHARING_KINDS, settle
+from tests.support.cache.kinds import SHARING_KINDS, settle
 
 
 def test_a_duplicate_stays_the_leases_own_while_its_later_pages_are_shared():

@@ -7,7 +7,7 @@ import sys
 def test_the_vector_and_portable_paths_are_right_and_agree(pytestconfig):
     def probe(portable):
         environment = os.environ | {"RADIXLIB_PORTABLE": portable}
-        command = [sys.executable, "-m", "tests.core.kernel_probe"]
+        command = [sys.executable, "-m", "tests.support.kernel_probe"]
         return json.loads(subprocess.check_output(command, cwd=pytestconfig.rootpath, env=environment))
 
     default, portable = probe("0"), probe("1")

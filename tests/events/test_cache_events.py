@@ -10,7 +10,7 @@ import pytest
 from radixlib import CacheManager, EventIndex, HostTier, RadixCache
 from radixlib._core.memory import fail_allocation
 from radixlib.events import AllBlocksCleared, BlockRemoved
-from tests.events.traffic import Traffic
+from tests.support.event_traffic import Traffic
 
 
 def test_events_are_off_by_default():

@@ -8,12 +8,12 @@ import numpy as np
 from radixlib import CapacityError, LockError, NoWorkerError, PrefixIndex, StaleNodeError
 from radixlib._core.memory import fail_allocation
 from radixlib.events import AllBlocksCleared, BlockRemoved, BlockStored
-from tests.cache.comparison import Comparison
-from tests.cache.engine import Engine, identities
-from tests.cache.kinds import KINDS, OUTCOMES, POLICIES, SHARING_KINDS, related_tokens, settle
 from tests.fuzz.choices import Choices
 from tests.fuzz.targets import target
-from tests.routing import fleets
+from tests.support.cache.comparison import Comparison
+from tests.support.cache.engine import Engine, identities
+from tests.support.cache.kinds import KINDS, OUTCOMES, POLICIES, SHARING_KINDS, related_tokens, settle
+from tests.support.routing import fleets
 
 REFUSALS = (TypeError, ValueError, MemoryError, CapacityError, LockError, NoWorkerError, StaleNodeError)
 

@@ -4,13 +4,13 @@ import inspect
 import json
 
 from radixlib.replay._reading import fields, request_logs
-from radixlib.routing.flags import KNOWN_FLAGS
+from radixlib.routing._launch.flags import KNOWN_FLAGS
 from radixlib.routing.policy import find_policy
 from tests.fuzz.choices import words_in
-from tests.gateway.answers import STREAMS
-from tests.replay import writers
-from tests.replay.samples import MOONCAKE, row
-from tests.routing.fleets import POLICIES
+from tests.support.answers import STREAMS
+from tests.support.replay import writers
+from tests.support.replay.samples import MOONCAKE, row
+from tests.support.routing.fleets import POLICIES
 
 CALL = {"name": "look_up", "arguments": '{"city": "Oslo"}'}
 PARTS = [

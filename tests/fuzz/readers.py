@@ -24,9 +24,9 @@ from radixlib.integrations.kv_events import decode_batch, encode_batch
 from tests.fuzz import documents
 from tests.fuzz.choices import Choices
 from tests.fuzz.targets import target
-from tests.gateway import answers
-from tests.replay.samples import lines, read
-from tests.routing.fleets import fleet
+from tests.support import answers
+from tests.support.replay.samples import lines, read
+from tests.support.routing.fleets import fleet
 
 RAW = b"\0"
 EVENT_SAMPLES = sorted((Path(__file__).parents[1] / "integrations" / "samples").rglob("*.msgpack"))

@@ -5,8 +5,8 @@ import contextlib
 from radixlib import UpdateError
 from radixlib.routing._replicas.wire import with_checksum
 from tests.fuzz.targets import target
-from tests.routing.fleets import Clock, fleet, split_fleet, tokens
-from tests.routing.replicas.test_format import POLICIES, SAMPLES
+from tests.support.routing.fleets import Clock, fleet, split_fleet, tokens
+from tests.support.routing.stored import POLICIES, SAMPLES
 
 
 @target(path.read_bytes() for path in sorted(SAMPLES.glob("format-*")))

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from radixlib.gateway import AnswerWatcher
-from tests.gateway.answers import DONE, LAST, STREAMS, USAGE, WHOLE, choice, data, generated, named, response
+from tests.support.answers import DONE, LAST, STREAMS, USAGE, WHOLE, choice, data, generated, named, response
 
 
 def watch(*chunks):

@@ -12,7 +12,7 @@ def context():
 @pytest.fixture
 def publisher(context):
     """Makes publishers, and closes them."""
-    from tests.integrations.publisher import Publisher
+    from tests.support.publisher import Publisher
 
     made = []
 

@@ -8,9 +8,10 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.integrations.manual import ROOT, samples_titled
-from tests.integrations.redis_server import PATIENCE, RedisServer, until
-from tests.routing.fleets import fleet, matches, tokens, warm
+from tests.support.manual import samples_titled
+from tests.support.redis_server import PATIENCE, RedisServer, until
+from tests.support.routing.fleets import fleet, matches, tokens, warm
+from tests.support.routing.stored import SAMPLES
 
 redis_sync = pytest.importorskip("radixlib.integrations.redis_sync")
 stream, store = redis_sync._stream, redis_sync._store
@@ -217,7 +218,7 @@ def test_a_refused_write_is_logged_without_what_was_written(server, join, comman
 
 @pytest.mark.parametrize("kind", ["blocks", "exact"])
 def test_what_release_0_2_stored_warms_a_newcomer_and_expires(server, join, kind):
-    stored = (ROOT / f"tests/routing/replicas/samples/format-1-{kind}.snapshot").read_bytes()
+    stored = (SAMPLES / f"format-1-{kind}.snapshot").read_bytes()
     server.client.hset(SNAPSHOT, mapping={"position": "0-0", "updates": stored})
     router, _ = join("1")
     assert (matches(router, tokens(1, 256)), router.recall("resp_1")) == ({"a": 256}, "c")

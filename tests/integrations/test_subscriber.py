@@ -9,12 +9,12 @@ import pytest
 
 from radixlib import EventIndex, RadixCache, RadixError, Router
 from radixlib.events import BlockStored
-from radixlib.integrations._feed import Address
-from radixlib.integrations._sequence import Sequence
 from radixlib.integrations.kv_events import encode_batch
 from radixlib.integrations.subscriber import EventSubscriber
-from tests.events.traffic import Traffic
-from tests.integrations.manual import samples_titled
+from radixlib.integrations.subscriber._feed import Address
+from radixlib.integrations.subscriber._sequence import Sequence
+from tests.support.event_traffic import Traffic
+from tests.support.manual import samples_titled
 
 PROMPT = list(range(5000))
 

@@ -1,7 +1,7 @@
 """What a release's manual shows keeps working, and what users stored with it opens whole.
 
-Each release has a folder here. Its snapshots are tested with the replicas' format, and its samples that need a host
-with that host.
+Each release has a folder here. Its updates and snapshots are tested with the replicas' format, and its samples that
+need a host with that host.
 """
 
 import re
@@ -14,9 +14,9 @@ import pytest
 from radixlib import Router
 from radixlib.cli import main
 from radixlib.replay import Hardware
-from tests.replay.samples import MOONCAKE, lines
-from tests.routing.fleets import Clock
-from tests.test_docs import run_samples, samples_in
+from tests.support.manual import run_samples, samples_in
+from tests.support.replay.samples import MOONCAKE, lines
+from tests.support.routing.fleets import Clock
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/samples.md"))
 PAGES = {
@@ -44,7 +44,7 @@ def test_a_replay_runs(line, tmp_path, monkeypatch):
 @pytest.mark.parametrize("line", [line for line in COMMANDS if line.startswith("serve")])
 def test_the_server_takes_every_flag_of_a_line(line, monkeypatch, caplog):
     started = []
-    monkeypatch.setattr("radixlib.integrations.serve._command.run", lambda router, _: started.append(router))
+    monkeypatch.setattr("radixlib.serve._command.run", lambda router, _: started.append(router))
     assert (main(line.split()), len(started[0].workers), caplog.text) == (0, line.count("http://"), "")
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from radixlib.cli import main
 from radixlib.replay import curve, plot, simulate
-from tests.replay.samples import MOONCAKE, lines, read, row
+from tests.support.replay.samples import MOONCAKE, lines, read, row
 
 COMMON_FIELDS = {"eviction", "capacity", "requests", "input_tokens", "hit_tokens", "hit_rate"}
 PLAN = ["plan", "trace.jsonl", "--prefill-rate", "10k", "--decode-rate", "60", "--capacity", "1M"]
@@ -224,7 +224,7 @@ def test_a_plan_that_no_fleet_meets_says_why_and_fails(capsys, trace):
 
 
 def test_serve_gets_its_arguments_as_they_are(monkeypatch):
-    monkeypatch.setitem(sys.modules, "radixlib.integrations.serve", SimpleNamespace(main=len))
+    monkeypatch.setitem(sys.modules, "radixlib.serve", SimpleNamespace(main=len))
     assert main(["serve", "--port", "1", "--help"]) == 3
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from radixlib import CacheManager, ConfigError
 from radixlib.replay import capacity_for, curve, generate_trace, read_trace
-from tests.replay.samples import MOONCAKE, read, row
+from tests.support.replay.samples import MOONCAKE, read, row
 
 M = 1_000_000
 

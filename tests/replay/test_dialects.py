@@ -11,9 +11,9 @@ import pytest
 from radixlib import TraceError
 from radixlib.replay import limits, read_trace
 from radixlib.replay.trace import OUTCOMES
-from tests.replay import writers
-from tests.replay.samples import MOONCAKE, contents, lines, read, row, shared_blocks
-from tests.replay.writers import FIRST, SAMPLES
+from tests.support.replay import writers
+from tests.support.replay.samples import MOONCAKE, contents, lines, read, row, shared_blocks
+from tests.support.replay.writers import FIRST, SAMPLES
 
 
 def outcomes(trace):

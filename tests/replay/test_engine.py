@@ -7,7 +7,7 @@ import pytest
 from radixlib import ConfigError
 from radixlib.replay import Hardware, generate_trace, simulate
 from radixlib.replay.hardware import preset_names
-from tests.replay.fleets import NO_DECODE, prompts, serve, turns
+from tests.support.replay.fleets import NO_DECODE, prompts, serve, turns
 
 
 def step_by_step(requests, hardware):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from radixlib import TraceError
 from radixlib.replay import limits, read_trace
-from tests.replay.samples import MOONCAKE, contents, lines, read, row
+from tests.support.replay.samples import MOONCAKE, contents, lines, read, row
 
 CLEAN = lines(MOONCAKE)
 

@@ -4,7 +4,7 @@ import pytest
 
 from radixlib import TraceError
 from radixlib.replay import read_trace
-from tests.replay.samples import MOONCAKE, contents, read, row, shared_blocks
+from tests.support.replay.samples import MOONCAKE, contents, read, row, shared_blocks
 
 
 def session(*requests, **fields):

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from radixlib.replay import Hardware, Target, generate_trace, plan, simulate
-from tests.replay.fleets import NO_DECODE, SIMPLE, prompts, turns
+from tests.support.replay.fleets import NO_DECODE, SIMPLE, prompts, turns
 
 
 def steady(output_length=1):

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from radixlib import CacheManager, ConfigError, RoutingPolicy
 from radixlib.replay import Hardware, Target, curve, generate_trace, read_trace, simulate
-from tests.replay.fleets import NO_DECODE, SIMPLE, prompts, serve
-from tests.replay.samples import read, row
+from tests.support.replay.fleets import NO_DECODE, SIMPLE, prompts, serve
+from tests.support.replay.samples import read, row
 
 
 class Spy(RoutingPolicy):

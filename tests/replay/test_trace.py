@@ -5,7 +5,7 @@ import pytest
 
 from radixlib import ConfigError
 from radixlib.replay import generate_trace
-from tests.replay.samples import MOONCAKE, contents, read, row
+from tests.support.replay.samples import MOONCAKE, contents, read, row
 
 
 def test_an_id_seen_as_a_tail_and_as_a_full_block_expands_to_exact_lengths():

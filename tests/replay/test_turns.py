@@ -5,8 +5,8 @@ import pytest
 
 from radixlib.replay import curve, draw_sessions, generate_trace
 from radixlib.replay._common.turns import turns_of
-from tests.replay.fleets import serve, turns
-from tests.replay.samples import contents, read
+from tests.support.replay.fleets import serve, turns
+from tests.support.replay.samples import contents, read
 
 
 def parents(trace):

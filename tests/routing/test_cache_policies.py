@@ -9,7 +9,18 @@ import pytest
 
 from radixlib.gateway import prompt_of
 from radixlib.replay import generate_trace, simulate
-from tests.routing.fleets import CACHE_AWARE, Clock, burden, fleet, pick, scores, send, split_fleet, tokens, warm
+from tests.support.routing.fleets import (
+    CACHE_AWARE,
+    Clock,
+    burden,
+    fleet,
+    pick,
+    scores,
+    send,
+    split_fleet,
+    tokens,
+    warm,
+)
 
 PROMPT = tokens(1, 1280)
 

@@ -5,7 +5,7 @@ import pytest
 from radixlib import RadixError, RoutingPolicy
 from radixlib.routing.policies import LeastDelay
 from radixlib.routing.policy import find_policy
-from tests.routing.fleets import POLICIES, Clock, fleet, pick, split_fleet, tokens
+from tests.support.routing.fleets import POLICIES, Clock, fleet, pick, split_fleet, tokens
 
 
 def extending(name, select):

@@ -6,7 +6,7 @@ import tomllib
 import pytest
 
 from radixlib import ConfigError, Router
-from tests.routing.fleets import Clock, pick
+from tests.support.routing.fleets import Clock, pick
 
 TOML = """
 policy = "least_delay"

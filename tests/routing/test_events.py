@@ -3,7 +3,7 @@
 import pytest
 
 from radixlib.events import AllBlocksCleared, BlockRemoved, BlockStored
-from tests.routing.fleets import CACHE_AWARE, fleet, matches, pick, send, tokens, warm
+from tests.support.routing.fleets import CACHE_AWARE, fleet, matches, pick, send, tokens, warm
 
 PROMPT = tokens(1, 256)
 OTHER = tokens(2, 64)

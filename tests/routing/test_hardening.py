@@ -16,7 +16,7 @@ import pytest
 
 from radixlib import NoWorkerError, RadixError, Route, Router, RoutingPolicy, Worker
 from radixlib._core.memory import fail_allocation
-from tests.routing.fleets import POLICIES, Clock, fleet, loads, matches, pick, split_fleet, tokens
+from tests.support.routing.fleets import POLICIES, Clock, fleet, loads, matches, pick, split_fleet, tokens
 
 
 class Meddling(RoutingPolicy):

@@ -6,7 +6,7 @@ import pytest
 
 from radixlib import EventIndex, PrefixIndex
 from radixlib.events import AllBlocksCleared, BlockRemoved, BlockStored
-from tests.routing.fleets import CACHE_AWARE, Clock, fleet, matches, pick, send, tokens, warm
+from tests.support.routing.fleets import CACHE_AWARE, Clock, fleet, matches, pick, send, tokens, warm
 
 SHARED = tokens(1, 256)
 

@@ -6,8 +6,8 @@ import pytest
 
 from radixlib import PrefixIndex
 from radixlib.events import AllBlocksCleared, BlockRemoved
-from tests.routing.fleets import fleet, matches, send
-from tests.routing.reference import ReferenceIndex
+from tests.support.routing.fleets import fleet, matches, send
+from tests.support.routing.reference import ReferenceIndex
 
 
 def random_prompt(rng, earlier, alphabet):

@@ -3,8 +3,8 @@
 import pytest
 
 from radixlib import ConfigError, Router
-from radixlib.routing._launch_line import read_launch_line
-from radixlib.routing.flags import config_of_flags
+from radixlib.routing._launch.flags import config_of_flags
+from radixlib.routing._launch.line import read_launch_line
 
 FLAGS = "--policy random --worker-urls http://a:8000 http://[::1]:8000"
 

@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from tests.routing.fleets import CACHE_AWARE, POLICIES, Clock, burden, fleet, loads, pick, scores, tokens
+from tests.support.routing.fleets import CACHE_AWARE, POLICIES, Clock, burden, fleet, loads, pick, scores, tokens
 
 
 @pytest.mark.parametrize("policy", POLICIES)

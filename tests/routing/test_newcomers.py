@@ -8,7 +8,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from tests.routing.fleets import Clock, fleet
+from tests.support.routing.fleets import Clock, fleet
 
 
 class Conversations:

@@ -6,7 +6,7 @@ import pytest
 
 from radixlib import EventIndex, PrefixIndex, RadixError
 from radixlib._core.memory import fail_allocation
-from tests.routing.fleets import tokens
+from tests.support.routing.fleets import tokens
 
 
 def test_every_holder_is_reported_and_a_shared_prefix_counts_once():

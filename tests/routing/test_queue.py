@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from radixlib import CapacityError, NoWorkerError, RouteQueue, RoutingPolicy
-from radixlib.routing._conversations import Conversations, Turn
-from tests.routing.fleets import POLICIES, Clock, fleet, split_fleet, tokens, warm
+from radixlib.routing._queue.conversations import Conversations, Turn
+from tests.support.routing.fleets import POLICIES, Clock, fleet, split_fleet, tokens, warm
 
 
 def queued(policy=None, urls="a", capacity=None, **options):

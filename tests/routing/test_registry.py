@@ -7,7 +7,7 @@ import pytest
 
 from radixlib import ConfigError, PolicyRegistry, RadixError, Router, RoutingPolicy, register_routing_policy
 from radixlib.routing.policies import RoundRobin
-from tests.routing.fleets import POLICIES, burden, fleet, matches, pick, split_fleet, tokens, warm
+from tests.support.routing.fleets import POLICIES, burden, fleet, matches, pick, split_fleet, tokens, warm
 
 
 class Calls(RoutingPolicy):
@@ -242,3 +242,15 @@ def test_a_plug_in_is_found_by_its_entry_point(tmp_path, monkeypatch):
     assert pick(fleet("LAST")) == "c"
     with pytest.raises(ConfigError, match="cannot be loaded from absent:X"):
         Router("broken")
+
+
+def test_copying_policies_disturbs_only_the_pools_whose_policy_differs():
+    router = fleet("round_robin")
+    router.add_worker("m", model="small")
+    router.policies.set_policy("random", model="gone")
+    first = pick(router)
+    other = PolicyRegistry("round_robin")
+    other.set_policy("cache_aware", model="small")
+    router.policies.copy_from(other)
+    assert (first, pick(router)) == ("a", "b")
+    assert [router.policies.get_policy(model).name for model in ("small", "gone")] == ["cache_aware", "round_robin"]

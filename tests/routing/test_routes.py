@@ -7,7 +7,18 @@ import numpy as np
 import pytest
 
 from radixlib import NoWorkerError
-from tests.routing.fleets import CACHE_AWARE, POLICIES, fleet, loads, matches, pick, send, split_fleet, tokens, warm
+from tests.support.routing.fleets import (
+    CACHE_AWARE,
+    POLICIES,
+    fleet,
+    loads,
+    matches,
+    pick,
+    send,
+    split_fleet,
+    tokens,
+    warm,
+)
 
 
 @pytest.mark.parametrize("policy", POLICIES)

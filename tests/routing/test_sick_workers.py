@@ -5,8 +5,8 @@ import math
 import pytest
 
 from radixlib import CircuitBreaker, NoWorkerError
-from tests.routing.fleets import POLICIES, Clock, fleet, matches, pick, split_fleet, tokens
-from tests.routing.sick_fleet import SickFleet
+from tests.support.routing.fleets import POLICIES, Clock, fleet, matches, pick, split_fleet, tokens
+from tests.support.routing.sick_fleet import SickFleet
 
 
 def hang_up(route):

@@ -5,8 +5,8 @@ from statistics import fmean
 
 import pytest
 
-from tests.routing.fleets import Clock, fleet, pick, scores, tokens, warm
-from tests.routing.sick_fleet import SickFleet
+from tests.support.routing.fleets import Clock, fleet, pick, scores, tokens, warm
+from tests.support.routing.sick_fleet import SickFleet
 
 
 class Timed:

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from radixlib import CircuitBreaker, NoWorkerError, Router
-from tests.routing.fleets import (
+from tests.support.routing.fleets import (
     CACHE_AWARE,
     POLICIES,
     Clock,

@@ -9,7 +9,7 @@ import importlib, pkgutil, sys
 import radixlib
 
 names = [found.name for found in pkgutil.walk_packages(radixlib.__path__, "radixlib.")]
-assert "radixlib.cache.eviction._orders.ranked" in names and "radixlib.integrations._msgpack" in names
+assert "radixlib.cache.eviction._orders.ranked" in names and "radixlib.integrations.kv_events._msgpack" in names
 for name in names:
     if name not in ("radixlib.__main__", "radixlib.integrations.ray_serve"):
         importlib.import_module(name)

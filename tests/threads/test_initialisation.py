@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 from radixlib import CacheManager, DecLockRefParams, PrefixIndex, RadixCache, RadixError, Router
-from tests.threads.racing import ROUNDS, race
+from tests.support.racing import ROUNDS, race
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ import pytest
 from radixlib import CacheManager, EventIndex, PrefixIndex, RadixCache, with_media
 from radixlib.events import BlockRemoved, BlockStored
 from radixlib.gateway import DoneScanner, forwardable_headers, prompt_of
-from tests.routing.fleets import fleet
-from tests.threads.racing import ROUNDS, meddling, race
+from tests.support.racing import ROUNDS, meddling, race
+from tests.support.routing.fleets import fleet
 
 LENGTH = 64
 

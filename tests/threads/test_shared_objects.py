@@ -16,9 +16,9 @@ from radixlib import (
 )
 from radixlib.events import AllBlocksCleared, BlockRemoved, BlockStored
 from radixlib.gateway import DoneScanner
-from tests.cache.kinds import POLICIES, Kind, settle
-from tests.routing import fleets
-from tests.threads.racing import ROUNDS, race, some_tokens
+from tests.support.cache.kinds import POLICIES, Kind, settle
+from tests.support.racing import ROUNDS, race, some_tokens
+from tests.support.routing import fleets
 
 KINDS = [Kind(), Kind(True, True, "write_through"), Kind(host="write_back")]
 

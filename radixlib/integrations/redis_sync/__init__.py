@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from radixlib import Router
 from radixlib._core.arguments import check_number
-from radixlib.integrations._extras import needs_extra
+from radixlib._extras import needs_extra
 from radixlib.integrations.redis_sync import _stream
 from radixlib.integrations.redis_sync._store import TIMEOUT, Store
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from radixlib._units import format_count, format_limit
 from radixlib.replay._common.turns import NONE, turns_of
 from radixlib.replay._simulation.fleet import Fleet
 from radixlib.replay.hardware import Hardware, prefill_seconds
 from radixlib.replay.target import Target, within
 from radixlib.replay.trace import Trace
-from radixlib.replay.units import format_count, format_limit
 
 
 class BestCase:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from radixlib import Lease
-from radixlib.replay._common.checks import check_count, check_real
+from radixlib._core.arguments import check_int, check_number
 from radixlib.replay.trace import OUTCOMES, Trace
 
 Progress: TypeAlias = Callable[[int], object]
@@ -22,7 +22,7 @@ def is_optimal(eviction: object) -> bool:
 
 
 def check_capacity(trace: Trace, capacity: object, name: str = "capacity") -> int:
-    tokens = check_count(name, capacity, 0)
+    tokens = check_int(capacity, name, 0)
     if tokens < trace.block_size:
         raise ValueError(f"a {name} of {tokens} tokens is less than one of the trace's blocks ({trace.block_size})")
     return tokens
@@ -31,9 +31,9 @@ def check_capacity(trace: Trace, capacity: object, name: str = "capacity") -> in
 def warmup_requests(trace: Trace, warmup: object) -> int:
     """How many of the first requests are not counted, from a number of them or a fraction."""
     if isinstance(warmup, numbers.Integral):
-        count = check_count("warmup", warmup, 0)
+        count = check_int(warmup, "warmup", 0)
     else:
-        count = int(check_real("warmup, as a fraction,", warmup, 0, 1) * len(trace))
+        count = int(check_number(warmup, "warmup, as a fraction,", 0, 1) * len(trace))
     if count >= len(trace):
         raise ValueError(f"a warmup of {count:,} requests leaves none of the trace's {len(trace):,} to count")
     return count

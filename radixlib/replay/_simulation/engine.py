@@ -4,12 +4,23 @@ import heapq
 import math
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 
+from radixlib import Route
 from radixlib.replay._simulation.job import Job, KVEvent
 from radixlib.replay._simulation.memory import Memory
+from radixlib.replay._simulation.proxies import Proxy
 from radixlib.replay._simulation.timeline import Timeline
 from radixlib.replay.hardware import Hardware
 from radixlib.replay.measures import Log
+
+
+@dataclass(slots=True, eq=False)
+class RoutedJob(Job):
+    route: Route
+    proxy: Proxy
+    prefiller: "Engine"
+    decoder: "Engine"
 
 
 class Engine:
@@ -39,12 +50,12 @@ class Engine:
         self._publish = publish
         self._decodes = hardware.decode_rate != math.inf
 
-        self._waiting: deque[Job] = deque()
-        self._admitted: deque[Job] = deque()  # have their memory, and prompt tokens left to compute
-        self._last_chunks: list[Job] = []  # their prefill ends with this run
-        self._incoming: deque[Job] = deque()  # prefilled elsewhere, and waiting for memory here
-        self._joining: list[Job] = []  # decode from the next step on
-        self._batch: list[tuple[int, int, Job]] = []  # a heap, by the step at which each answer ends
+        self._waiting: deque[RoutedJob] = deque()
+        self._admitted: deque[RoutedJob] = deque()  # have their memory, and prompt tokens left to compute
+        self._last_chunks: list[RoutedJob] = []  # their prefill ends with this run
+        self._incoming: deque[RoutedJob] = deque()  # prefilled elsewhere, and waiting for memory here
+        self._joining: list[RoutedJob] = []  # decode from the next step on
+        self._batch: list[tuple[int, int, RoutedJob]] = []  # a heap, by the step at which each answer ends
         self._context = 0  # tokens that the batch reads in its next step
         self._steps_done = 0
         self._is_full = False  # the first waiting request found no room, and nothing was released since
@@ -55,15 +66,15 @@ class Engine:
         self._run_steps = 0
         self._run_start = self._first_step = self._step_growth = 0.0
 
-    def can_hold(self, job: Job) -> bool:
+    def can_hold(self, job: RoutedJob) -> bool:
         return self._memory.can_hold(job, self._answer_length(job))
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: RoutedJob) -> None:
         self._waiting.append(job)
         if len(self._waiting) == 1:
             self._interrupt()
 
-    def _answer_length(self, job: Job) -> int:
+    def _answer_length(self, job: RoutedJob) -> int:
         """Of the answer's tokens, those that take memory here."""
         return job.output_length if job.decoder is self and self._decodes else 0
 
@@ -169,11 +180,11 @@ class Engine:
             self._timeline.after(self._host_free_at - now, self._end_load, job)
         return False
 
-    def _end_load(self, job: Job) -> None:
+    def _end_load(self, job: RoutedJob) -> None:
         self._interrupt()
         self._admitted.append(job)
 
-    def _end_prefill(self, job: Job) -> None:
+    def _end_prefill(self, job: RoutedJob) -> None:
         self._log.workers[job.index] = self._number
         job.proxy.first_token(job.route, self._log.hit_tokens[job.index])
         if job.decoder is self:
@@ -191,20 +202,20 @@ class Engine:
             self._incoming.popleft()
             self._timeline.after(job.input_length / self._hardware.transfer_rate, self._end_transfer, job)
 
-    def _end_transfer(self, job: Job) -> None:
+    def _end_transfer(self, job: RoutedJob) -> None:
         job.prefiller._release(job)
         self._start_decode(job)
         if self._joining:
             self._interrupt()
 
-    def _start_decode(self, job: Job) -> None:
+    def _start_decode(self, job: RoutedJob) -> None:
         self._log.first_tokens[job.index] = self._timeline.now
         if job.output_length > 1 and self._decodes:
             self._joining.append(job)
         else:
             self._finish(job)
 
-    def _finish(self, job: Job) -> None:
+    def _finish(self, job: RoutedJob) -> None:
         self._log.ends[job.index] = self._timeline.now
         if self._decodes and job.prefiller is self:
             self._memory.share_answer(job)
@@ -212,8 +223,8 @@ class Engine:
         job.proxy.release(job.route)
         self._on_answer(job.index)
 
-    def _release(self, job: Job) -> None:
-        self._memory.release(job)
+    def _release(self, job: RoutedJob) -> None:
+        self._memory.release(job, ends_turn=job.prefiller is job.decoder)
         if self._is_full:
             self._is_full = False
             self._interrupt()

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from radixlib import ConfigError, Role, Router, RoutingPolicySpec, Worker
-from radixlib.replay._common.checks import check_count, check_real
+from radixlib._core.arguments import check_int, check_number
 from radixlib.replay._common.runs import label_of
 from radixlib.replay.hardware import Hardware, as_hardware, is_preset, scaled
 
@@ -83,12 +83,12 @@ def build_fleet(
     prefill = [_member(worker, hardware, config) for worker in listed if worker.role != "decode"]
     decode = [_member(worker, hardware, config) for worker in listed if worker.role == "decode"]
     if workers is not None or not listed:
-        count = check_count("workers", DEFAULT_WORKERS if workers is None else workers, 1, MAX_WORKERS)
+        count = check_int(DEFAULT_WORKERS if workers is None else workers, "workers", 1, MAX_WORKERS)
         prefill = _pool("worker", count, like=prefill or decode or [Member("", hardware)])
     if not prefill:
         raise ConfigError("the configuration has decode workers only; list prefill workers too, or give --workers")
     if decode_workers is not None:
-        decode = _pool("decode", check_count("decode_workers", decode_workers, 0, MAX_WORKERS), like=decode or prefill)
+        decode = _pool("decode", check_int(decode_workers, "decode_workers", 0, MAX_WORKERS), like=decode or prefill)
     elif not decode and workers is None and any(worker.role == "prefill" for worker in listed):
         raise ConfigError(
             "the configuration has prefill workers only; list decode workers too, or give --decode-workers"
@@ -121,7 +121,9 @@ def _member(worker: Worker, hardware: Hardware, config: Config | None) -> Member
         own = Path(config).parent / own
     try:
         hardware = as_hardware(own)
-        hardware = scaled(hardware, check_real("simulated_speed", worker.metadata.get("simulated_speed", 1), 1e-3, 1e3))
+        hardware = scaled(
+            hardware, check_number(worker.metadata.get("simulated_speed", 1), "simulated_speed", 1e-3, 1e3)
+        )
     except (TypeError, ValueError, ConfigError) as error:
         raise ConfigError(f"worker {worker.url!r}: {error}") from error
     hardware = replace(hardware, capacity=worker.capacity or hardware.capacity)

@@ -1,17 +1,13 @@
 """A request on its way through the fleet, and how its blocks are spelt as tokens."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from radixlib import Route, events
+from radixlib import events
 from radixlib.replay.trace import Trace
-
-if TYPE_CHECKING:
-    from radixlib.replay._simulation.engine import Engine
-    from radixlib.replay._simulation.proxies import Proxy
 
 KVEvent: TypeAlias = events.KVEvent
 
@@ -24,10 +20,6 @@ class Job:
     key: NDArray[np.int32]  # one symbol for each of the prompt's blocks, as the workers' caches hold them
     input_length: int
     output_length: int
-    route: Route
-    proxy: "Proxy"
-    prefiller: "Engine"
-    decoder: "Engine"
     computed: int = field(init=False, default=0)  # prompt tokens that have KV, or will when the current steps end
     loaded_blocks: int = field(init=False, default=0)  # from the host tier
 

@@ -63,10 +63,10 @@ class Memory:
             lease.commit(end)
             self._complete_copies()
 
-    def release(self, job: Job) -> None:
-        """After a prefill for another worker, how the turn will end is not known here."""
+    def release(self, job: Job, *, ends_turn: bool) -> None:
+        """On split pools, neither worker sees both the prompt's turn and how it ends."""
         lease = self._leases.pop(job)
-        if job.prefiller is job.decoder:
+        if ends_turn:
             end_turn(lease, self._trace, job.index)
         else:
             lease.release()

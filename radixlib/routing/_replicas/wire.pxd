@@ -100,7 +100,7 @@ cdef struct Name:
     uint64_t worker
 
 
-# The opening's digest follows, and each later block's. Stored records may have no blocks, and the prompt itself, padded.
+# The opening's digest follows, and each later block's. A stored record without blocks has the prompt itself, padded.
 cdef struct PromptHead:
     uint64_t space  # a digest of the model and the namespace, whose lowest bit is set for text
     uint32_t block  # in tokens or characters; 0 for no blocks

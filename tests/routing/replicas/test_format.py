@@ -3,18 +3,15 @@
 import itertools
 import random
 import struct
-from pathlib import Path
 
 import pytest
 
 from radixlib import RadixError, RoutingPolicy, UpdateError
 from radixlib.routing._replicas.wire import with_checksum
-from tests.routing.fleets import CACHE_AWARE, fleet, loads, matches, pick, tokens, warm
-from tests.test_docs import ROOT, samples_of
+from tests.support.manual import ROOT, samples_of
+from tests.support.routing.fleets import CACHE_AWARE, fleet, loads, matches, pick, tokens, warm
+from tests.support.routing.stored import POLICIES, SAMPLES
 
-# Written by `written`. Every later release must read these files, so never write them again.
-SAMPLES = Path(__file__).parent / "samples"
-POLICIES = {"blocks": {"name": "manual", "fallback": "least_delay"}, "exact": "cache_aware"}
 PROMPTS = [
     ("a", tokens(1, 256), {}),
     ("b", list(range(128)), {"model": "m", "namespace": ("tenant", 7, b"salt", None)}),

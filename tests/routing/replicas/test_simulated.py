@@ -1,4 +1,4 @@
-"""Several routers against one, in simulated time. `benchmarks.replicas` does the same on a whole public trace."""
+"""Several routers against one, in simulated time. `make bench-replicas` does the same on a whole public trace."""
 
 from statistics import fmean
 from types import SimpleNamespace
@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from radixlib.replay import generate_trace
-from tests.routing.replicas.simulation import after_restart, run
+from tests.support.routing.replicated_fleet import after_restart, run
 
 FLEET = {"workers": 8, "capacity": 1_000_000, "speedup": 4}
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from radixlib.events import BlockRemoved
-from tests.routing.fleets import CACHE_AWARE, Clock, fleet, in_blocks, matches, pick, send, tokens, warm
+from tests.support.routing.fleets import CACHE_AWARE, Clock, fleet, in_blocks, matches, pick, send, tokens, warm
 
 
 def held(router, names):

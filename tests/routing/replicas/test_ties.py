@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.routing.fleets import CACHE_AWARE, POLICIES, Clock, fleet, pick, tokens
+from tests.support.routing.fleets import CACHE_AWARE, POLICIES, Clock, fleet, pick, tokens
 
 URLS = "abcdefgh"
 

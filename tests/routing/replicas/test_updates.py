@@ -6,7 +6,7 @@ import random
 import pytest
 
 from radixlib import Router
-from tests.routing.fleets import (
+from tests.support.routing.fleets import (
     CACHE_AWARE,
     POLICIES,
     Clock,

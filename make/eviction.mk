@@ -1,4 +1,0 @@
-.PHONY: bench-eviction
-
-bench-eviction: build
-	$(BIN)/python -m benchmarks.eviction

@@ -1,4 +1,0 @@
-.PHONY: bench-failing
-
-bench-failing: build
-	$(BIN)/python -m benchmarks.failing_workers $(ARGS)

@@ -1,8 +1,0 @@
-"""`radixlib serve`: the router as an HTTP server in front of inference engines. Needs the `serve` extra."""
-
-from radixlib.integrations._extras import needs_extra
-
-with needs_extra("serve"):
-    from radixlib.integrations.serve._command import main
-
-__all__ = ["main"]

@@ -1,0 +1,1 @@
+"""A gateway's launch line, read into a configuration."""

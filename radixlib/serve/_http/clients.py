@@ -1,0 +1,106 @@
+"""The clients' side: a listening socket, and one request on it."""
+
+import logging
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from contextlib import suppress
+from typing import Any
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from radixlib.serve._messages import Headers, HttpError, Reply
+from radixlib.serve._requests.wire import Client
+
+BACKLOG = 2048
+
+
+def quotes_no_request(record: logging.LogRecord) -> bool:
+    """aiohttp logs a malformed request with its bytes, which may be a key or a prompt."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
+
+
+http_logger = logging.getLogger("radixlib.serve.http")
+http_logger.addFilter(quotes_no_request)
+
+
+class Stream(web.StreamResponse):
+    _send_headers_immediately = False  # the first chunk is at hand, and aiohttp can send both in one write
+
+
+class HttpClient:
+    """A `Client`."""
+
+    def __init__(self, request: web.BaseRequest) -> None:
+        self._request = request
+        self.method, self.path, self.target = request.method, request.path, request.rel_url.raw_path_qs
+        self.headers: Mapping[str, str] = request.headers
+        self.has_answer = False
+        self.response: web.StreamResponse | None = None
+
+    async def read_body(self, limit: int) -> bytes:
+        request, parts, size = self._request, [], 0
+        if (request.content_length or 0) <= limit:
+            if request.headers.get("Expect", "").lower() == "100-continue" and request.transport is not None:
+                request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            try:
+                while size <= limit and (part := await request.content.readany()):
+                    parts.append(part)
+                    size += len(part)
+            except web.RequestPayloadError as error:
+                raise HttpError(400, f"bad request body: {error}") from None
+            if size <= limit:
+                return b"".join(parts)
+        raise HttpError(413, f"the body is over the limit of {limit:,} bytes")
+
+    async def send(self, reply: Reply, *, then_close: bool = False) -> None:
+        self.response = response = web.Response(status=reply.status, headers=reply.headers, body=reply.body)
+        if then_close or not self._request.content.is_eof():
+            response.force_close()
+        await response.prepare(self._request)
+        self.has_answer = True
+        await response.write_eof()
+
+    async def start_stream(self, headers: Headers) -> None:
+        self.response = self._stream = Stream(headers=headers)
+        await self._stream.prepare(self._request)
+        self.has_answer = True
+
+    def write(self, chunk: bytes) -> Coroutine[Any, Any, None]:
+        return self._stream.write(chunk)
+
+    async def end_stream(self, chunk: bytes) -> None:
+        await self._stream.write_eof(chunk)
+
+    def hang_up(self, *, at_once: bool) -> None:
+        if (transport := self._request.transport) is not None:
+            transport.abort() if at_once else transport.close()
+
+
+class Listener:
+    """Gives each request to `handle`, and cancels that call if the client goes."""
+
+    def __init__(self, handle: Callable[[Client], Awaitable[None]]) -> None:
+        self._handle = handle
+        # Without `handler_cancellation`, a client that has gone would keep its worker busy until the next write.
+        server = web.Server(self._respond, handler_cancellation=True, access_log=None, logger=http_logger)
+        self._runner = web.ServerRunner(server, shutdown_timeout=0.1)
+        self.url: str | None = None
+
+    async def start(self, host: str, port: int) -> None:
+        await self._runner.setup()
+        self._site = web.TCPSite(self._runner, host, port, backlog=BACKLOG)
+        await self._site.start()
+        host, port, *_ = self._runner.addresses[0]
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    async def stop_accepting(self) -> None:
+        await self._site.stop()
+
+    async def close(self) -> None:
+        await self._runner.cleanup()
+
+    async def _respond(self, request: web.BaseRequest) -> web.StreamResponse:
+        client = HttpClient(request)
+        with suppress(ConnectionError):
+            await self._handle(client)
+        return web.Response() if client.response is None else client.response  # with none, the client has gone

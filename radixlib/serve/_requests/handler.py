@@ -1,0 +1,146 @@
+"""A request's way through the server, from top to bottom: who sent it, where it goes, its attempts, its answer."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+
+from radixlib import Route, Router
+from radixlib.serve._messages import HttpError, Reply
+from radixlib.serve._requests.attempt import Answer, AttemptError, Upstream
+from radixlib.serve._requests.call import PROMPT_PATHS, Call, is_forwarded, read_call
+from radixlib.serve._requests.handover import hand_over
+from radixlib.serve._requests.keys import Keys
+from radixlib.serve._requests.metrics import Metrics
+from radixlib.serve._requests.placement import Placer
+from radixlib.serve._requests.status_pages import StatusPages
+from radixlib.serve._requests.wire import Client, WorkerConnections
+from radixlib.serve._workers.roster import Roster
+from radixlib.serve.options import Options
+
+logger = logging.getLogger("radixlib.serve")
+
+CLIENT_GONE = 499  # as nginx counts it
+BROKEN_OFF = HttpError(502, "the worker broke off its answer")
+
+
+class Handler:
+    def __init__(self, router: Router, roster: Roster, connections: WorkerConnections, options: Options) -> None:
+        self._router, self._options, self._keys = router, options, Keys(options.api_key)
+        self._placer = Placer(router, roster, options)
+        self._upstream = Upstream(connections, options.token_timeout_secs)
+        self._drained: asyncio.Event | None = None  # made when draining starts
+        self.line, self.in_flight = self._placer.line, 0
+        self.metrics = Metrics(router)
+        self.metrics.add_gauge("requests_in_flight", "Requests that are open.", lambda: self.in_flight)
+        self.metrics.add_gauge("requests_waiting", "Requests that are in the queue.", lambda: len(self.line))
+        self.pages = StatusPages(router, roster, self._keys, self.metrics)
+
+    async def handle(self, client: Client) -> None:
+        is_counted, status = is_forwarded(client.method, client.path), CLIENT_GONE
+        try:
+            if is_counted:
+                status = await self._admit(client)
+            else:
+                await client.send(self.pages.page_for(client, is_draining=self._drained is not None))
+        except HttpError as error:
+            status = error.status
+            await client.send(error.reply(), then_close=self._drained is not None)
+        finally:
+            if is_counted:
+                self.metrics.requests.labels(client.path if client.path in PROMPT_PATHS else "other", status).inc()
+
+    def drain(self) -> asyncio.Event:
+        """Take no more requests. The event is set once those that are open have ended."""
+        self._drained = asyncio.Event()
+        if not self.in_flight:
+            self._drained.set()
+        return self._drained
+
+    async def _admit(self, client: Client) -> int:
+        """Checks who sent it and that there is room, and bounds its time. Returns the status that it ended with."""
+        options = self._options
+        self._keys.check(client.headers)
+        if self._drained is not None:
+            raise HttpError(503, "the server is shutting down")
+        if 0 < options.max_concurrent_requests <= self.in_flight:
+            raise HttpError(429, f"the limit of {options.max_concurrent_requests:,} requests in flight is reached")
+        self.in_flight += 1  # until its client has the whole answer
+        try:
+            async with asyncio.timeout(options.request_timeout_secs):
+                call = await read_call(client, options, self._router.chars_per_token)
+                if (reply := await self._attempt(call, client)) is not None:
+                    await client.send(reply)
+                return 200 if reply is None else reply.status
+        except (TimeoutError, ConnectionError) as error:
+            if isinstance(error, TimeoutError) and not client.has_answer:
+                raise HttpError(504, f"there was no answer within {options.request_timeout_secs:g} seconds") from None
+            client.hang_up(at_once=True)
+            return 504 if isinstance(error, TimeoutError) else CLIENT_GONE
+        finally:
+            self.in_flight -= 1
+            if self._drained is not None and not self.in_flight:
+                self._drained.set()
+
+    async def _attempt(self, call: Call, client: Client) -> Reply | None:
+        """Tries workers until one answers. Returns the reply to send, or None once a stream has been sent."""
+        route: Route | None = await self._placer.first_route(call)
+        failures: list[AttemptError] = []
+        while route is not None:
+            with route:  # whatever ends the request, its load comes back
+                try:
+                    if route.decode_worker is route.worker:
+                        with Answer(self._upstream, route.worker, call) as answer:
+                            await answer.open()
+                            return await self._answer(route, answer, client)
+                    async with hand_over(self._upstream, route, call, self.line.wake) as answer:
+                        return await self._answer(route, answer, client)
+                except AttemptError as failure:
+                    failures.append(failure.with_traceback(None))
+                    self._placer.report(route, failure)
+                finally:
+                    self.line.wake()
+            route = await self._placer.next_route(call, route, failures)
+        return most_telling_reply(failures)
+
+    async def _answer(self, route: Route, answer: Answer, client: Client) -> Reply | None:
+        call, watcher = answer.call, answer.watcher
+        if call.path == "/v1/responses" and watcher.id and call.body.get("store") is not False:
+            self._router.remember(watcher.id, answer.worker)
+        if call.prompt is None or call.body.get("background"):
+            route.cancel()  # its quick answer says nothing of the worker's speed
+        if not answer.is_stream:
+            route.release(watcher.cached_tokens)
+            return answer.whole_reply()
+        route.first_token(watcher.cached_tokens)
+        self.metrics.first_token.observe(time.monotonic() - call.arrived)
+        self.line.wake()
+        await relay(route, answer, client)
+        return None
+
+
+async def relay(route: Route, answer: Answer, client: Client) -> None:
+    await client.start_stream(answer.headers)
+    chunk, edit, watcher = answer.held, answer.edit, answer.watcher
+    while not answer.is_complete:
+        await client.write(chunk if edit is None else edit(chunk))  # a slow client holds the worker back here
+        written, chunk = chunk, await answer.next_chunk()
+        if not chunk and not answer.is_complete:
+            logger.warning("%s broke off an answer", answer.worker.url)
+            route.fail(answer.worker)
+            if written.endswith(b"\n\n") and watcher.error is None:  # between two events, there is room to explain
+                await client.write(b"event: error\ndata: %b\n\n" % BROKEN_OFF.body())
+            client.hang_up(at_once=False)
+            return
+    if watcher.error is not None:
+        route.suspect(answer.worker)
+    route.release(watcher.cached_tokens)  # the worker has finished, however slowly the client reads
+    await client.end_stream(chunk if edit is None else edit(chunk))
+
+
+def most_telling_reply(failures: Sequence[AttemptError]) -> Reply:
+    """That the request is bad, else that the fleet is busy, else any worker's reply."""
+    replies = [(failure.verdict, failure.reply) for failure in reversed(failures) if failure.reply is not None]
+    if not replies:
+        raise HttpError(502, f"no worker answered in {len(failures)} attempt(s); with the last, {failures[-1]}")
+    return min(replies, key=lambda pair: pair[0])[1]

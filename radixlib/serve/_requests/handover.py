@@ -1,0 +1,57 @@
+"""An attempt on split pools: the prefill worker hands its KV to the decode worker, whose answer the client gets."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import replace
+
+from radixlib import Route
+from radixlib.gateway.verdicts import Verdict
+from radixlib.serve._messages import HttpError
+from radixlib.serve._requests.attempt import Answer, AttemptError, Upstream
+from radixlib.serve._requests.call import GENERATING_PATHS, Call
+from radixlib.serve._workers.engines import sglang
+
+
+@asynccontextmanager
+async def hand_over(
+    upstream: Upstream, route: Route, call: Call, on_prefilled: Callable[[], None]
+) -> AsyncIterator[Answer]:
+    """The decode worker's answer, opened. Until then, either side's failure ends both."""
+    try:
+        if call.path not in GENERATING_PATHS:
+            raise HttpError(400, f"{call.path} needs regular workers, and these are split into prefill and decode")
+        for_prefill, for_decode = sglang.handover_fields(route.worker, call.path, call.body)
+    except HttpError:
+        route.cancel()
+        raise
+    headers = [pair for pair in call.headers if not pair[0].lower().startswith(sglang.OVERRIDE_HEADERS)]
+    call = replace(call, headers=headers)
+
+    async def run_prefill() -> None:
+        await prefill.open()
+        while prefill.is_stream and await prefill.next_chunk():
+            pass
+        if prefill.is_stream and not prefill.is_complete:
+            raise AttemptError(prefill.worker, Verdict.BAD_ANSWER, "its stream was cut short")
+        route.first_token(prefill.watcher.cached_tokens)
+        on_prefilled()
+
+    with (
+        Answer(upstream, route.worker, call, for_prefill) as prefill,
+        Answer(upstream, route.decode_worker, call, for_decode) as decode,
+    ):
+        prefilling, decoding = tasks = asyncio.create_task(run_prefill()), asyncio.create_task(decode.open())
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            if prefilling.done():
+                prefilling.result()
+            await decoding
+            if sglang.needs_prompt_logprobs(call.path, call.body):
+                await prefilling
+                decode.edit = sglang.PromptLogprobs(prefill.held, decode.is_stream)
+            yield decode
+        finally:
+            for task in tasks:
+                if not task.cancel() and not task.cancelled():
+                    task.exception()  # both sides may have failed, and one report is enough

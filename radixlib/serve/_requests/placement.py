@@ -1,0 +1,91 @@
+"""Where each attempt at a request goes."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from radixlib import CapacityError, NoWorkerError, Route, RouteQueue, Router
+from radixlib.gateway.arguments import separation_of
+from radixlib.gateway.verdicts import Verdict, report
+from radixlib.serve._messages import HttpError
+from radixlib.serve._requests.attempt import AttemptError
+from radixlib.serve._requests.call import Call
+from radixlib.serve._requests.queue import WaitingLine
+from radixlib.serve._workers.catalog import ANY_WORKER
+from radixlib.serve._workers.roster import Roster
+from radixlib.serve.options import Options
+
+logger = logging.getLogger("radixlib.serve")
+
+
+class Placer:
+    def __init__(self, router: Router, roster: Roster, options: Options) -> None:
+        self._router, self._roster = router, roster
+        self._queues, self._retry_policy = options.queue, options.retry_policy
+        self.line = WaitingLine(RouteQueue(router, max_length=options.queue_size, max_wait=options.queue_timeout_secs))
+
+    async def first_route(self, call: Call) -> Route:
+        try:
+            wanted = self._route_arguments(call)
+        except HttpError:
+            await self._roster.wait_for_first_look()  # a worker that a reload has just added may serve it
+            wanted = self._route_arguments(call)
+        try:
+            if self._queues and call.prompt is not None and "worker" not in wanted:
+                return await self._wait_for_route(call, wanted)
+            return self._router.route(**wanted)
+        except NoWorkerError as error:
+            raise HttpError(429 if error.overloaded else 503, str(error)) from None
+        except CapacityError:
+            raise HttpError(429, "the queue is full") from None
+        except (TypeError, ValueError) as error:
+            raise HttpError(400, f"bad request body: {error}") from None
+
+    def report(self, route: Route, failure: AttemptError) -> None:
+        report(route, failure.verdict, failure.retry_after, failure.worker)
+        if failure.verdict in (Verdict.UNREACHABLE, Verdict.BAD_ANSWER):
+            logger.warning("an attempt on %s failed: %s", failure.worker.url, failure)
+        if failure.verdict is Verdict.UNREACHABLE:
+            self._roster.probe_soon(failure.worker)
+
+    async def next_route(self, call: Call, failed: Route, failures: Sequence[AttemptError]) -> Route | None:
+        for wait, avoid in self._retry_policy.retries([(one.worker.url, one.verdict) for one in failures]):
+            if wait is not None:
+                await asyncio.sleep(wait)
+            wanted = self._route_arguments(call)
+            wanted["exclude"] += avoid
+            with suppress(NoWorkerError):
+                return self._router.route(**wanted, retry_of=failed if wait is None else None)
+        return None
+
+    async def _wait_for_route(self, call: Call, wanted: dict[str, Any]) -> Route:
+        """A worker that joins during the wait may serve another model. The request then waits anew."""
+        while True:
+            catalog, route = self._roster.catalog, await self.line.route(**wanted)
+            if catalog is self._roster.catalog:
+                return route
+            try:
+                wanted = self._route_arguments(call)
+            except HttpError:
+                route.cancel()
+                raise
+            if {route.worker.url, route.decode_worker.url}.isdisjoint(wanted["exclude"]):
+                return route
+            route.cancel()
+
+    def _route_arguments(self, call: Call) -> dict[str, Any]:
+        prompt, catalog = "" if call.prompt is None else call.prompt, self._roster.catalog
+        owner = None if call.stored_id is None else self._router.recall(call.stored_id)
+        if call.stored_id is not None and not call.body.get("model"):
+            call.choice = ANY_WORKER if owner is not None else catalog.any_worker()
+        else:
+            call.choice = catalog.resolve(call.body, call.path)
+        model, adapter, exclude, _ = call.choice
+        if owner in exclude:
+            raise HttpError(400, "the previous response is on a worker that does not serve this model")
+        if owner is not None:
+            return {"prompt": prompt, "worker": owner, "exclude": ()}
+        wanted = {"prompt": prompt, "model": model, "routing_key": call.routing_key, "exclude": exclude}
+        return wanted | separation_of(call.body, adapter)

@@ -1,0 +1,62 @@
+"""The routes that the server answers itself."""
+
+import dataclasses
+from typing import Any
+
+from radixlib import Router
+from radixlib.serve._messages import HttpError, Reply, json_reply
+from radixlib.serve._requests.call import PROMPT_PATHS
+from radixlib.serve._requests.keys import Keys
+from radixlib.serve._requests.metrics import Metrics
+from radixlib.serve._requests.wire import Client
+from radixlib.serve._workers.roster import Roster
+
+
+class StatusPages:
+    def __init__(self, router: Router, roster: Roster, keys: Keys, metrics: Metrics) -> None:
+        self._router, self._roster, self._keys, self._metrics = router, roster, keys, metrics
+
+    def page_for(self, client: Client, *, is_draining: bool) -> Reply:
+        path = client.path
+        is_page = path in ("/health", "/metrics", "/workers", "/v1/models") or path.startswith("/v1/models/")
+        if not is_page or client.method not in ("GET", "HEAD"):
+            status = 405 if is_page or path in PROMPT_PATHS else 404
+            raise HttpError(status, f"{client.method} {client.target.partition('?')[0][:200]} is not served")
+        if path == "/health":
+            return self._health(is_draining)
+        self._keys.check(client.headers)
+        if path == "/metrics":
+            return self._metrics.page()
+        if path == "/workers":
+            return json_reply({"workers": self._describe_workers()})
+        cards = self._roster.catalog.cards
+        if path == "/v1/models":
+            return json_reply({"object": "list", "data": list(cards.values())})
+        if (card := cards.get(path.removeprefix("/v1/models/"))) is None:
+            raise HttpError(404, "no worker lists that model; see /v1/models")
+        return json_reply(card)
+
+    def _health(self, is_draining: bool) -> Reply:
+        if is_draining:
+            raise HttpError(503, "the server is shutting down")
+        roles = {worker.role for worker in self._router.workers if worker.healthy}
+        if "regular" not in roles and roles != {"prefill", "decode"}:
+            raise HttpError(503, "no healthy worker can answer a request")
+        return json_reply({"status": "ok"})
+
+    def _describe_workers(self) -> list[dict[str, Any]]:
+        rows = []
+        for stats in self._router.worker_stats():
+            worker, monitor = stats.worker, self._roster.monitors.get(stats.worker.base_url)
+            row = {name: getattr(worker, name) for name in ("url", "role", "model", "capacity", "max_load", "kv_usage")}
+            row["engine"] = None if monitor is None else monitor.facts.engine.name
+            row["models"] = [] if monitor is None else [card["id"] for card in monitor.facts.models]
+            row["adapters"] = sorted(worker.adapters)
+            rows.append(row | {one.name: getattr(stats, one.name) for one in dataclasses.fields(stats)[1:]})
+        return rows
+
+    async def handle_scrape(self, client: Client) -> None:
+        """On the port that has only the metrics."""
+        is_scrape = client.path == "/metrics" and client.method in ("GET", "HEAD")
+        refusal = HttpError(404, "only GET /metrics is served on this port")
+        await client.send(self._metrics.page() if is_scrape else refusal.reply())

@@ -1,0 +1,87 @@
+"""The server's parts, put together, started and stopped."""
+
+import asyncio
+from collections.abc import Iterable
+from contextlib import AsyncExitStack
+from typing import Self
+
+from radixlib import ConfigError, Router, Worker
+from radixlib.serve._http.clients import Listener
+from radixlib.serve._http.pages import PageClient
+from radixlib.serve._http.workers import Connections
+from radixlib.serve._requests.handler import Handler
+from radixlib.serve._workers.discovery.listed import entries_of
+from radixlib.serve._workers.roster import Roster
+from radixlib.serve.options import Options
+
+WARM_UP_SECONDS = 5
+
+
+class Server:
+    """Listens inside an `async with` block, in front of the workers that `router` has."""
+
+    def __init__(self, router: Router, options: Options) -> None:
+        self.router, self._options = router, options
+        self._connections = Connections()
+        self._page_client = PageClient(options.worker_key, options.health_check_timeout_secs)
+        self.roster = Roster(router, self._page_client.get, options)
+        self._handler = Handler(router, self.roster, self._connections, options)
+        self._clients, self._scrapers = Listener(self._handler.handle), Listener(self._handler.pages.handle_scrape)
+
+    async def __aenter__(self) -> Self:
+        options = self._options
+        async with AsyncExitStack() as started:
+            started.callback(self._connections.close)
+            started.push_async_callback(self._page_client.close)
+            started.push_async_callback(self.roster.close)
+            self.set_workers(self.router.workers)
+            await self.roster.wait_for_first_look()
+            if options.sync is not None:
+                await self._join_replicas(options.sync, started)
+            if options.prometheus_port is not None:
+                started.push_async_callback(self._scrapers.close)
+                await self._scrapers.start(options.prometheus_host, options.prometheus_port)
+            started.push_async_callback(self._clients.close)
+            await self._clients.start(options.host, options.port)
+            self._started = started.pop_all()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._started.aclose()
+
+    @property
+    def url(self) -> str | None:
+        return self._clients.url
+
+    @property
+    def metrics_url(self) -> str | None:
+        return self._scrapers.url
+
+    @property
+    def in_flight(self) -> int:
+        return self._handler.in_flight
+
+    @property
+    def waiting(self) -> int:
+        return len(self._handler.line)
+
+    def set_workers(self, workers: Iterable[Worker]) -> None:
+        self.roster.configure(entries_of(workers, self._options))
+
+    async def drain(self) -> None:
+        """Take no more requests, and wait for those that are open."""
+        drained = self._handler.drain()
+        await self._clients.stop_accepting()
+        await drained.wait()
+
+    async def _join_replicas(self, url: str, started: AsyncExitStack) -> None:
+        """Once the workers' ranks are known, since what the others have stored of an unknown worker is dropped."""
+        from radixlib.integrations.redis_sync import RedisSync  # it needs another extra
+
+        try:
+            sync = RedisSync(self.router, url, key=self._options.sync_key)
+        except ValueError:  # its text may quote a password
+            raise ConfigError("--sync must be a URL such as redis://host:6379/0") from None
+        started.push_async_callback(asyncio.to_thread, sync.close)
+        self._handler.metrics.add_gauge("sync_connected", "1 while Redis answers.", lambda: sync.stats()["connected"])
+        await asyncio.to_thread(sync.wait_until_warm, WARM_UP_SECONDS)

@@ -1,0 +1,38 @@
+"""llama.cpp's server."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import msgspec
+
+from radixlib.serve._workers.engines.base import Engine, Facts, Fetch, Rank, Reader
+
+
+class LlamaCpp(Engine):
+    name = "llamacpp"
+
+    def pages(self) -> Sequence[Reader]:
+        return [read_props, read_slots]
+
+    def reads_lora_path(self, path: str) -> bool:
+        return False
+
+
+async def read_props(fetch: Fetch, facts: Facts) -> Facts:
+    page = await fetch("/props")
+    if page is None or (props := msgspec.json.decode(page)).get("role") == "router":  # of --models-dir: it has no slots
+        return Facts(facts.engine, facts.models)
+    return replace(
+        facts,
+        ranks=[Rank(int(props["default_generation_settings"]["n_ctx"]) * int(props["total_slots"]))],
+        process=props.get("media_marker"),  # drawn at random at each start
+        shows_slots=bool(props.get("endpoint_slots") and not props.get("is_sleeping")),
+    )
+
+
+async def read_slots(fetch: Fetch, facts: Facts) -> Facts:
+    if not facts.shows_slots or not (page := await fetch("/slots")):
+        return facts
+    slots = msgspec.json.decode(page)
+    usage = sum(bool(slot["is_processing"]) for slot in slots) / max(len(slots), 1)
+    return replace(facts, ranks=[Rank(facts.ranks[0].capacity, kv_usage=usage)])

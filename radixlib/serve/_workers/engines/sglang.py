@@ -1,0 +1,126 @@
+"""SGLang.
+
+In its hand-over, a prefill and a decode worker get the same request at once, with the prefill worker's address and a
+random room in which the two meet. The KV goes directly between them.
+"""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+from yarl import URL
+
+from radixlib import Worker
+from radixlib.serve._messages import HttpError
+from radixlib.serve._workers.engines.base import MAX_RANKS, Engine, Facts, Fetch, Rank, Reader
+
+# SGLang can be set to take these over the body's fields, which would let a client send a worker to any host.
+OVERRIDE_HEADERS = ("x-override-bootstrap-", "x-override-routed-", "x-override-disagg-")
+MAX_CHOICES = 1024
+
+
+class Sglang(Engine):
+    name = "sglang"
+
+    def pages(self) -> Sequence[Reader]:
+        return [read_loads]
+
+    def adapter_fields(self, base: str, adapter: str, path: str) -> dict[str, Any] | None:
+        """It lists an adapter by its own name, but the base model answers to that."""
+        if path == "/v1/responses":  # it takes an adapter's name there, and never applies it
+            return None
+        if not self.reads_lora_path(path) or (":" in adapter and path != "/generate"):
+            return {"model": f"{base}:{adapter}"}
+        return {"lora_path": adapter}
+
+    def reads_lora_path(self, path: str) -> bool:
+        return not path.startswith(("/v1/responses", "/v1/messages"))
+
+
+async def read_loads(fetch: Fetch, facts: Facts) -> Facts:
+    adapters = [card["id"] for card in facts.models if card.get("parent")]
+    page = await fetch("/v1/loads?include=core")
+    report = {"loads": []} if page is None else msgspec.json.decode(page)
+    loads = {int(load.get("dp_rank") or 0): load for load in report["loads"]}
+    ranks = [Rank() for _ in range(min(max(loads, default=-1) + 1, MAX_RANKS))]
+    for number, load in loads.items():
+        waiting = load.get("num_waiting_uncached_tokens")
+        ranks[number] = Rank(
+            int(load.get("max_total_num_tokens", 0)),
+            None if waiting is None else float(waiting + load.get("num_unreceived_uncached_tokens", 0)),
+            float(load.get("token_usage", 0)),
+        )
+    return replace(facts, ranks=ranks, loaded_adapters=adapters, process=report.get("process_start_time"))
+
+
+def rank_fields(path: str, rank: int) -> dict[str, Any]:
+    """Its own route is the one that does not read the rank's header."""
+    return {"routed_dp_rank": rank} if path == "/generate" else {}
+
+
+def handover_fields(prefill: Worker, path: str, body: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """For the prefill worker's body, and for the decode worker's."""
+    size = batch_size(path, body)
+    rooms = [secrets.randbits(63) for _ in range(size or 1)]
+    address = {"bootstrap_host": URL(prefill.base_url).host_subcomponent, "bootstrap_port": prefill.bootstrap_port}
+    fields: dict[str, Any] = {**address, "bootstrap_room": rooms[0]}
+    if size is not None:
+        fields = {name: [value] * size for name, value in address.items()} | {"bootstrap_room": rooms}
+    return fields, fields if prefill.rank is None else fields | {"disagg_prefill_dp_rank": prefill.rank}
+
+
+def needs_prompt_logprobs(path: str, body: Mapping[str, Any]) -> bool:
+    return path == "/generate" and bool(body.get("return_logprob"))
+
+
+def batch_size(path: str, body: Mapping[str, Any]) -> int | None:
+    """Each prompt of a batch meets in a room of its own, and so does each of a chat's `n` answers."""
+    if path == "/v1/chat/completions":
+        choices = body.get("n")
+        if isinstance(choices, int) and choices > MAX_CHOICES:
+            raise HttpError(400, f"n must be at most {MAX_CHOICES:,}")
+        return choices if isinstance(choices, int) and choices > 1 else None
+    for field in ("text", "input_ids", "prompt"):
+        prompts = body.get(field)
+        if isinstance(prompts, list) and prompts and not isinstance(prompts[0], int):
+            return len(prompts)
+    return None
+
+
+class PromptLogprobs:
+    """Puts the prompt's log probabilities, which only the prefill worker knows, into the decode worker's answer."""
+
+    def __init__(self, prefill_answer: bytes, is_stream: bool) -> None:
+        self._is_stream = is_stream
+        self._unfinished_line = b""
+        documents = [line[5:] for line in prefill_answer.splitlines()] if is_stream else [prefill_answer]
+        self._known = {
+            index: info["input_token_logprobs"] for document in documents for index, info in parse(document)[1].items()
+        }
+
+    def __call__(self, chunk: bytes) -> bytes:
+        if not self._is_stream:
+            return self._merge(chunk)
+        *lines, self._unfinished_line = (self._unfinished_line + chunk).split(b"\n")
+        return b"".join(line[:6] + self._merge(line[6:]) + b"\n" for line in lines)
+
+    def _merge(self, document: bytes) -> bytes:
+        answer, infos = parse(document)
+        for index, info in infos.items():
+            info["input_token_logprobs"][:0] = self._known.get(index, [])
+        return msgspec.json.encode(answer) if infos else document
+
+
+def parse(document: bytes) -> tuple[Any, dict[int, Any]]:
+    """An answer of `/generate`, and by its place in the batch each `meta_info` that has the prompt's figures."""
+    try:
+        answer = msgspec.json.decode(document)
+        infos = {
+            one.get("index", place): one["meta_info"]
+            for place, one in enumerate(answer if isinstance(answer, list) else [answer])
+        }
+        return answer, {index: info for index, info in infos.items() if isinstance(info["input_token_logprobs"], list)}
+    except (msgspec.DecodeError, AttributeError, KeyError, TypeError):
+        return None, {}

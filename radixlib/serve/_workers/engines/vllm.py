@@ -1,0 +1,69 @@
+"""vLLM."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from radixlib.serve._workers.engines.base import MAX_RANKS, Engine, Facts, Fetch, Rank, Reader
+
+METRICS = (
+    b"vllm:cache_config_info{",
+    b"vllm:kv_cache_usage_perc{",
+    b"vllm:gpu_cache_usage_perc{",
+    b"vllm:lora_requests_info{",
+    b"vllm:prompt_tokens_total{",
+    b"process_start_time_seconds ",
+)
+
+
+class Vllm(Engine):
+    name, checks_model = "vllm", True
+
+    def pages(self) -> Sequence[Reader]:
+        return [read_metrics]
+
+    def adapter_fields(self, base: str, adapter: str, path: str) -> dict[str, Any] | None:
+        return {"model": adapter}
+
+    def reads_lora_path(self, path: str) -> bool:
+        return False
+
+
+async def read_metrics(fetch: Fetch, facts: Facts) -> Facts:
+    # The page has thousands of lines of histograms, and the parser is slow.
+    lines = [line for line in (await fetch("/metrics") or b"").splitlines() if line.startswith(METRICS)]
+    families = text_string_to_metric_families(b"\n".join(lines).decode())
+    samples = [sample for family in families for sample in family.samples]
+    ranks = {
+        number: Rank() for number in sorted({int(one.labels["engine"]) for one in samples if "engine" in one.labels})
+    }
+    process = served = None
+    adapter_uses = []
+    for name, labels, value, *_ in samples:
+        if name == "process_start_time_seconds":  # absent when several processes serve the API
+            process = value
+        elif name == "vllm:prompt_tokens_total":
+            served = (served or 0) + value
+        elif name == "vllm:lora_requests_info":
+            adapter_uses.append((value, labels))
+        elif name == "vllm:cache_config_info":
+            capacity = capacity_of(labels, max(len(ranks), 1))
+            ranks.setdefault(int(labels.get("engine", 0)), Rank()).capacity = capacity
+        else:
+            ranks.setdefault(int(labels.get("engine", 0)), Rank()).kv_usage = value
+    # Each set of adapters that ever ran together is a series, whose value is the last time that it did.
+    adapter_uses.sort(key=lambda use: -use[0])
+    names = (name for _, labels in adapter_uses for name in labels["running_lora_adapters"].split(",") if name)
+    adapters = list(dict.fromkeys(names))[: int(adapter_uses[0][1]["max_lora"])] if adapter_uses else []
+    known = list(ranks.values())[:MAX_RANKS]
+    return replace(facts, ranks=known, loaded_adapters=adapters, process=process, tokens_served=served)
+
+
+def capacity_of(config: dict[str, str], ranks: int) -> int | None:
+    if config.get("kv_cache_size_tokens", "").isdecimal():
+        return int(config["kv_cache_size_tokens"])
+    if config.get("num_gpu_blocks", "").isdecimal():  # all that earlier releases give, summed over the ranks
+        return int(config["num_gpu_blocks"]) * int(config["block_size"]) // ranks
+    return None

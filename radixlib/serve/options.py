@@ -1,0 +1,67 @@
+"""The server's settings. Each is the flag of the same name, and `radixlib serve --help` says what it means."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from radixlib.gateway.arguments import MEDIA_TOKENS
+from radixlib.gateway.retries import RetryPolicy
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    config: str | None = None
+    router_flags: Sequence[str] = ()  # the words of the launch line that are not the server's own
+    capacity: int | None = None
+    model_alias: Mapping[str, str] = field(default_factory=dict)
+    media_tokens: int = MEDIA_TOKENS
+    routing_key_headers: Sequence[str] = ("X-SMG-Routing-Key",)
+    kv_events_port: int | None = None
+    kv_replay_port: int | None = None
+
+    host: str = "127.0.0.1"
+    port: int = 30000
+    api_key: Sequence[str] = field(default=(), repr=False)
+    prometheus_host: str = "127.0.0.1"
+    prometheus_port: int | None = None
+    max_payload_size: int = 32 * 2**20
+    max_concurrent_requests: int = 4096
+    shutdown_grace_period_secs: float = 180
+    log_level: str = "info"
+
+    queue: bool = False
+    queue_size: int = 10_000
+    queue_timeout_secs: float = 600
+    sync: str | None = field(default=None, repr=False)
+    sync_key: str = "radixlib"
+
+    request_timeout_secs: float = 1800
+    token_timeout_secs: float = 300
+    retry_max_retries: int = 5
+    retry_initial_backoff_ms: float = 50
+    retry_backoff_multiplier: float = 1.5
+    retry_max_backoff_ms: float = 30_000
+    retry_jitter_factor: float = 0.2
+    disable_retries: bool = False
+
+    health_check_endpoint: str = "/health"
+    health_check_interval_secs: float = 10
+    health_check_timeout_secs: float = 5
+    health_failure_threshold: int = 3
+    health_success_threshold: int = 2
+    disable_health_check: bool = False
+    load_monitor_interval: float = 5
+    disable_load_monitoring: bool = False
+
+    @property
+    def worker_key(self) -> str | None:
+        return self.api_key[0] if self.api_key else None
+
+    @property
+    def retry_policy(self) -> RetryPolicy:
+        return RetryPolicy(
+            attempts=1 if self.disable_retries else self.retry_max_retries,
+            first_wait=self.retry_initial_backoff_ms / 1000,
+            wait_factor=self.retry_backoff_multiplier,
+            longest_wait=self.retry_max_backoff_ms / 1000,
+            jitter=self.retry_jitter_factor,
+        )
