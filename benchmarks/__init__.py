@@ -1,1 +1,1 @@
-"""Speed and memory benchmarks. docs/performance.md has the commands and the method."""
+"""Speed and memory benchmarks. docs/results.md has the commands and the method."""

@@ -25,3 +25,9 @@ def test_links_lead_to_a_file_and_a_heading(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors_of(target), anchor
+
+
+def test_the_manual_stays_short_enough_to_read_once():
+    manual = [page for page in PAGES if page.name != "CHANGELOG.md"]
+    assert len(manual) <= 20
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in manual) <= 36_000

@@ -53,4 +53,5 @@ def kind_row(kind: str) -> Row:
 
 
 TITLE = "Eviction policies and hybrid caches"
+WORK = "Hit rates, %"
 ROWS = [*map(policy_row, EVICTION_POLICIES), *map(kind_row, KINDS)]

@@ -48,6 +48,7 @@ def hot_prompts_after_scan(eviction: str) -> Sample:
 
 
 TITLE = "A scan on a real model"
+WORK = "Hit rates, %"
 ROWS = [
     Row(
         "scan",

@@ -101,6 +101,7 @@ def _repeated(times: int) -> Sample:
 
 
 TITLE = "Simulator"
+WORK = "Hit rates, %"
 _AGAINST = "Dynamo 1.6.1's simulator"
 ROWS = [
     *(

@@ -1,4 +1,4 @@
-"""Runs the commands that docs/replay.md walks through, keeps their output for the page, and draws its pictures.
+"""Runs the commands that docs/sizing.md walks through, keeps their output for the page, and draws its pictures.
 
 The first is a plan for the conversation trace, which must take under a minute.
 """
@@ -22,8 +22,6 @@ QUESTION = "--hardware llama-70b-h100x4 --target ttft=5s,tpot=100ms"
 COMMANDS = {
     "plan": ("plan", QUESTION, "--policy round_robin,cache_aware,least_delay --plot plan.png"),
     "host": ("plan", QUESTION, "--host-capacity 1TB"),
-    "split": ("plan", QUESTION, "--split"),
-    "impossible": ("plan", QUESTION, "--share 99%"),
     "peak": ("simulate", QUESTION, "--workers 8 --policy cache_aware,least_delay --speedup 1,1.5 --plot simulate.png"),
     "curve": ("curve", "--capacity 300k,1M,3M,10M,30M,100M --plot curve.png"),
 }
@@ -36,7 +34,7 @@ def run(name: str) -> float:
     with redirect_stdout(io.StringIO()) as output:
         status = cli.main([subcommand, CONVERSATION_TRACE.name, *" ".join(lines).split()])
     seconds = (now() - start) / 1e9
-    if status != (name == "impossible"):
+    if status:
         sys.exit(f"The page does not fit the answer to '{name}' any more:\n{output.getvalue()}")
     # Only the first shows what was read and assumed, which is nearly the same for all.
     shown = output.getvalue() if name == "plan" else output.getvalue().partition("\n\n")[2]

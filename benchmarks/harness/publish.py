@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from benchmarks.harness.report import RESULTS, figure
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
-CHART = DOCS / "performance.svg"
+CHART = DOCS / "images" / "speed.svg"
 CHART_ROWS = {
     "caches": (
         *(f"cycle-p{page}-both-{form}" for page in (1, 16) for form in ("arrays", "lists")),

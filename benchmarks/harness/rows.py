@@ -128,9 +128,9 @@ class Summary:
         rounds = [(np.mean(sample.costs), *np.percentile(sample.costs, (50, 99))) for sample in samples]
         return cls(*np.median(rounds, axis=0).tolist(), samples[-1].work)
 
-    def describe(self, unit: str) -> str:
-        spread = "" if self.p50 == self.p99 else f" ({report.figure(self.p50)}, {report.figure(self.p99)})"
-        return f"{report.figure(self.mean)} {unit}{spread}"
+    @property
+    def spread(self) -> str:
+        return "" if self.p50 == self.p99 else f"{report.figure(self.p50)}, {report.figure(self.p99)}"
 
 
 @dataclass(frozen=True)
@@ -178,32 +178,29 @@ def _compare_in_new_process(module: str, row: Row, rounds: int) -> Result | None
         return None
 
 
-HEADER = ("Work", "Against", "radixlib (p50, p99)", "Other (p50, p99)", "Result", "Work done", "Must, aim", "Meets")
+# The manual gets the first five. A table whose module names its `WORK` also publishes that column, under that name.
+HEADER = ("Work", "Against", "radixlib", "Other", "Result", "Work done", "p50, p99", "Must, aim", "Meets")
 
 
 def _cells(row: Row, result: Result | None) -> list[str]:
     goals = ", ".join(f"{bound:,g}" for bound in (row.goal.must, row.goal.aim) if bound is not None)
     if result is None:
-        return [row.label, row.against, "", "", "", "", goals, "FAILED"]
+        return [row.label, row.against, *[""] * 5, goals, "FAILED"]
     sides = (result.ours, result.other)
+    costs = (f"{report.figure(side.mean)} {row.unit}" for side in sides)
     works = ", ".join(f"{round(side.work, 2):,.10g}" for side in sides if side.work is not None)
-    costs = (side.describe(row.unit) for side in sides)
-    return [
-        row.label,
-        row.against,
-        *costs,
-        row.goal.describe(result.score),
-        works,
-        goals,
-        row.goal.verdict(result.score),
-    ]
+    spreads = "; ".join(filter(None, (side.spread for side in sides)))
+    score = result.score
+    return [row.label, row.against, *costs, row.goal.describe(score), works, spreads, goals, row.goal.verdict(score)]
 
 
 def _run_table(module: str, rows: Sequence[Row], rounds: int, conditions: str) -> list[str]:
     """Print the rows as they finish, save the table if it is whole, and return the names of the rows that failed."""
     source = import_module(module)
     print(f"\n### {source.TITLE}\n")
-    table, records, failed = report.LiveTable(HEADER, unpublished=2), [], []
+    work = getattr(source, "WORK", None)
+    header = [*HEADER[:5], work or HEADER[5], *HEADER[6:]]
+    table, records, failed = report.LiveTable(header, unpublished=3 if work else 4), [], []
     for row in rows:
         result = _compare_in_new_process(module, row, rounds)
         table.add(_cells(row, result))

@@ -1,7 +1,6 @@
 """What sharing routes costs in bytes and CPU. It needs redis-server."""
 
 import itertools
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import process_time
@@ -113,8 +112,7 @@ def stream_costs(server: RedisServer, routers: int, rate: int) -> list[str]:
 
 
 def main() -> None:
-    shared = ", on a shared machine" if os.getloadavg()[0] > 1 else ""
-    conditions = f"{router_workload()}, on {WORKERS} workers of {CAPACITY:,} tokens. CPU time on {machine()}{shared}."
+    conditions = f"{router_workload()}, on {WORKERS} workers of {CAPACITY:,} tokens. CPU time on {machine()}."
     heads = "Policy and prompt", "Bytes", "µs to route alone", "µs to route as a replica", "µs at each peer"
     table = report.LiveTable((*heads, "Snapshot: size, time to take, time to apply"))
     for policy, form in PROMPTS:

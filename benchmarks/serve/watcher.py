@@ -1,4 +1,4 @@
-"""`AnswerWatcher` beside parsing each event in Python, for the table in docs/gateway.md."""
+"""`AnswerWatcher` beside parsing each event in Python."""
 
 import json
 from functools import partial

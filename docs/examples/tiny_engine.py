@@ -50,7 +50,8 @@ class Engine:
         self.model = model
         self.page_size = page_size
         self.chunk = chunk
-        self.manager = CacheManager(capacity=capacity, page_size=page_size, **options)
+        # Each pass reads its slots anew, so a commit may swap in the pages that another request committed first.
+        self.manager = CacheManager(capacity=capacity, page_size=page_size, stable_slots=False, **options)
         self.waiting: deque[Request] = deque()
         self.running: dict[Request, Lease] = {}
         config = model.config
@@ -89,7 +90,6 @@ class Engine:
         """Compute the next chunk of the prompt, or the token that was sampled last."""
         tokens = request.prompt + request.output
         start, end = request.computed, min(request.computed + self.chunk, len(tokens))
-        # Read the slots anew for each pass: a commit swaps in the pages that another request committed first.
         pages = torch.from_numpy(lease.slots).long()
         rows = (pages[:, None] * self.page_size + torch.arange(self.page_size)).flatten()[:end]
         logits = self.model(

@@ -166,7 +166,7 @@ class RadixRequestRouter(RequestRouter):  # type: ignore[misc]
         key = id(request.metadata)
         if key not in self._attempts:
             wanted = _route_arguments_of(request)
-            if type(self).prompt_of is not RadixRequestRouter.prompt_of:
+            if getattr(self.prompt_of, "__func__", None) is not RadixRequestRouter.prompt_of:  # overridden
                 wanted["prompt"] = self.prompt_of(request)
             self._attempts[key] = _Attempts(weakref.ref(request), wanted)
             # Serve can send or drop a request without calling any hook. A route that is dropped releases itself.

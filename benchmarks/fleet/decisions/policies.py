@@ -61,14 +61,15 @@ def compare(settings: Sequence[Setting], runner: Runner, policies: Sequence[str]
     for setting in settings:
         scores = scores_in(setting, policies, runner)
         by_group.setdefault(group_of(setting), []).append(scores)
-        table.add([setting.name, *(f"{cell.ttft_mean:.3f} / {1000 * cell.tpot_mean:.1f}" for cell in scores.values())])
+        table.add([setting.name, *cells_of(scores)])
 
-    print()
-    summary = report.LiveTable(["Traffic", "Policy", "Mean first token (s)", "p99 (s)", "Per token (ms)", "Hit rate"])
     goals: list[Goal] = []
     for group, rows in by_group.items():
         scores = {policy: average(row[policy] for row in rows) for policy in policies}
-        for policy, (mean, p99, tpot, hit_rate, _) in scores.items():
-            summary.add([group, heading(policy), f"{mean:.3f}", f"{p99:.2f}", f"{1000 * tpot:.1f}", f"{hit_rate:.1%}"])
+        table.add([f"**{group}, geometric mean**", *cells_of(scores)])
         goals += goals_of(group, scores) if OURS in policies else ()
-    return f"{table}\n\nThe geometric means over the settings of each kind of traffic are:\n\n{summary}", goals
+    return str(table), goals
+
+
+def cells_of(scores: dict[str, Score]) -> list[str]:
+    return [f"{score.ttft_mean:.3f} / {1000 * score.tpot_mean:.1f}" for score in scores.values()]

@@ -20,7 +20,7 @@ PROMPTS = [
     ("c", "語" * 256 + "a" * 256 + "🙂" * 256, {}),
 ]
 MANUAL = {}  # the digests, as its code defines them
-exec(samples_of(ROOT / "docs" / "replica-format.md")[-1], MANUAL)
+exec(samples_of(ROOT / "docs" / "formats.md")[-1], MANUAL)
 digest, WORKER_A = MANUAL["digest"], MANUAL["text_digest"]("a")
 
 
