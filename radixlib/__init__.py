@@ -12,6 +12,7 @@ from radixlib.cache._store.node import Node
 from radixlib.cache._store.results import EvictResult, InsertResult, MatchResult
 from radixlib.cache.eviction import EvictionPolicy, register_eviction_policy
 from radixlib.cache.eviction.policy import EvictionSpec
+from radixlib.cache.eviction.return_model import ReturnModel, Visit
 from radixlib.cache.host_tier import HostTier
 from radixlib.cache.lease import Lease
 from radixlib.cache.locks import DecLockRefParams, DecLockRefResult, IncLockRefResult
@@ -21,6 +22,7 @@ from radixlib.cache.radix_cache import RadixCache
 from radixlib.cache.scheduling import longest_prefix_first
 from radixlib.cache.stats import CacheStats
 from radixlib.cache.view import CacheView
+from radixlib.cache.work_queue import WorkQueue
 from radixlib.errors import (
     CapacityError,
     ConfigError,
@@ -74,6 +76,7 @@ __all__ = [
     "PrefixIndex",
     "RadixCache",
     "RadixError",
+    "ReturnModel",
     "Role",
     "Route",
     "RouteQueue",
@@ -88,6 +91,8 @@ __all__ = [
     "TraceError",
     "Transfer",
     "UpdateError",
+    "Visit",
+    "WorkQueue",
     "Worker",
     "WorkerStats",
     "longest_prefix_first",

@@ -1,4 +1,4 @@
-"""Hit rates of `adaptive` beside LRU's: in one cache, with and without hints, and after a change of traffic.
+"""Hit rates of `adaptive` beside LRU's: with and without hints, after a change of traffic, and in hybrid caches.
 
 Nothing is timed, so the figures are the same on every machine.
 """
@@ -55,19 +55,28 @@ def crowded_agents() -> Trace:
     return replace(trace, times=times)._take(np.argsort(times, kind="stable"))
 
 
-def hits_of(case: Case, eviction: str, with_hints: bool) -> Iterator[int]:
-    manager = CacheManager(case.capacity // BLOCK + 1, eviction=eviction)
+def hits_of(case: Case, eviction: str, with_hints: bool, **pools: Any) -> Iterator[int]:
+    manager = CacheManager(case.capacity // BLOCK + 1, eviction=eviction, **pools)
+    recurrent = "recurrent" in pools
     for request in case.requests:
-        blocks = request.blocks[: manager.capacity]
+        blocks = request.blocks[: min(manager.capacity, pools.get("window_capacity", manager.capacity))]
         with manager.acquire(blocks, namespace=request.namespace) as lease:
             yield BLOCK * lease.cached_len
-            lease.commit(len(blocks) - 1)
+            for end in [lease.branch_len] * recurrent + [len(blocks) - 1]:
+                if lease.committed < end:
+                    lease.commit(end, checkpoint=recurrent)
             lease.release(**request.hints if with_hints else {})
 
 
-def hit_rate(case: Case, eviction: str = "adaptive", with_hints: bool = False) -> float:
-    hits = sum(islice(hits_of(case, eviction, with_hints), case.skipped, None))
+def hit_rate(case: Case, eviction: str = "adaptive", with_hints: bool = False, **pools: Any) -> float:
+    hits = sum(islice(hits_of(case, eviction, with_hints, **pools), case.skipped, None))
     return 100 * hits / sum(request.num_tokens for request in case.requests[case.skipped :])
+
+
+def scarce_pools(case: Case) -> list[dict[str, Any]]:
+    """States and window KV that run out well before the full KV does."""
+    blocks = case.capacity // BLOCK
+    return [{"recurrent": True, "state_capacity": blocks // 48}, {"window": 8, "window_capacity": blocks // 4}]
 
 
 def cases() -> Iterable[Case]:
@@ -84,12 +93,15 @@ def cases() -> Iterable[Case]:
 
 
 def main() -> int:
-    table = report.LiveTable(["Hit rate, %", "Cache", "`lru`", "`adaptive`", "`adaptive` with hints"])
+    hybrids = ["Few states: `lru` / `adaptive`", "Small window pool"]
+    table = report.LiveTable(["Hit rate, %", "Cache", "`lru`", "`adaptive`", "`adaptive` with hints", *hybrids])
     missed = []
     for case in cases():
         lru, plain, hinted = hit_rate(case, "lru"), hit_rate(case), hit_rate(case, with_hints=True)
-        table.add([case.name, f"{case.capacity / MILLION:g}M", *(f"{rate:.1f}" for rate in (lru, plain, hinted))])
-        if min(plain, hinted) < lru - (1 if case.skipped else 0.5):
+        pairs = [(hit_rate(case, "lru", **pools), hit_rate(case, **pools)) for pools in scarce_pools(case)]
+        cells = [*(f"{rate:.1f}" for rate in (lru, plain, hinted)), *(f"{old:.1f} / {new:.1f}" for old, new in pairs)]
+        table.add([case.name, f"{case.capacity / MILLION:g}M", *cells])
+        if min(plain, hinted) < lru - (1 if case.skipped else 0.5) or any(new < old - 1 for old, new in pairs):
             missed.append(f"{case.name}: too far below LRU")
         if (case.name, case.capacity) == ("Crowded agents", MILLION) and hinted < 46:
             missed.append(f"{case.name}: under 46% with hints")

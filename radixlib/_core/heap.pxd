@@ -21,6 +21,8 @@ cdef class Heap:
     cdef int reserve(self, Py_ssize_t capacity) except -1
     cdef void put(self, int32_t item, int64_t major, int64_t minor) noexcept
     cdef void remove(self, int32_t item) noexcept
+    # After the entries' keys were changed where they stand.
+    cdef void reorder(self) noexcept
     cdef void clear(self) noexcept
     cdef size_t bytes_used(self) noexcept
     cdef int check(self) except -1

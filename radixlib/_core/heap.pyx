@@ -1,4 +1,4 @@
-"""An indexed 4-ary heap: kept up to date entry by entry, and never rebuilt."""
+"""An indexed 4-ary heap, kept up to date entry by entry."""
 
 cimport cython
 from cpython.object cimport Py_LT, PyObject_RichCompareBool
@@ -40,6 +40,13 @@ cdef class Heap:
         self.size -= 1
         if index < self.size:
             settle(self, index, self.entries[self.size])
+
+    cdef void reorder(self) noexcept:
+        cdef Py_ssize_t size = self.size
+        self.size = 0
+        while self.size < size:
+            self.size += 1
+            settle(self, self.size - 1, self.entries[self.size - 1])
 
     cdef void clear(self) noexcept:
         while self.size:

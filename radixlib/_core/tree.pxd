@@ -118,3 +118,7 @@ cdef class Tree:
 
     cdef inline bint is_only_child(self, NodeId node) noexcept:
         return self.at(node).previous_sibling == NO_NODE and self.at(node).next_sibling == NO_NODE
+
+    cdef inline NodeId only_child(self, NodeId node) noexcept:
+        cdef NodeId child = self.at(node).first_child
+        return child if child != NO_NODE and self.is_only_child(child) else <NodeId>NO_NODE

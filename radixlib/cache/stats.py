@@ -23,6 +23,8 @@ class CacheStats:
     node_count: int
     bytes_used: int
     """By the cache's own data structures. An estimate, without allocator overhead or the saving from packed slots."""
+    gain_tokens: int | None = None
+    """Under `adaptive`, an estimate of the tokens that were hit beyond what LRU would have had in the same room."""
 
     @property
     def hit_rate(self) -> float:

@@ -84,6 +84,7 @@ cdef class CacheView:
         cdef Sizes now = sizes_of(cache)
         cdef Py_ssize_t requests = cache.requests, input_tokens = cache.input_tokens, hit_tokens = cache.hit_tokens
         cdef Py_ssize_t evicted_tokens = cache.store.evicted_pages * cache.page_size, used = bytes_used(cache)
+        gain = cache.store.order.gain()
         cache.leave()
         return CacheStats(
             requests=requests,
@@ -98,6 +99,7 @@ cdef class CacheView:
             host_size=now.host,
             node_count=now.nodes,
             bytes_used=used,
+            gain_tokens=None if gain is None else gain * cache.page_size,
         )
 
     def check(self):

@@ -37,6 +37,8 @@ def add_fleet_options(command: argparse.ArgumentParser, *, workers: str, decode_
     add("--capacity", type=sizes, default=[], metavar="SIZE,...", help="KV cache per worker (default: the hardware's)")
     add("--host-capacity", type=sizes, default="0", metavar="SIZE,...", help="host tier per worker (default: none)")
     add("--eviction", type=specs, default="lru", metavar="NAME,...", help="eviction policy (default: %(default)s)")
+    orders = "the engines' order of work, fcfs or least_work (default: %(default)s)"
+    add("--order", type=list_of(str), default="fcfs", metavar="NAME,...", help=orders)
     add("--routers", type=counts, default="1", metavar="N,...", help="replicas of the router (default: %(default)s)")
     group.add_argument("--config", metavar="FILE", help="a router's TOML or JSON file; the options above override it")
     group.add_argument("--events", action="store_true", help="the router follows the workers' KV events")
@@ -121,6 +123,7 @@ def combinations(options: argparse.Namespace, **more: Sequence[Any]) -> list[dic
         "routers": options.routers,
         "speedup": options.speedup,
         "eviction": options.eviction,
+        "order": options.order,
         "policy": options.policy,
     }
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]

@@ -24,6 +24,7 @@ _SETTINGS = (
     Setting("capacity", lambda result: f"{result.capacity:,}"),
     Setting("host tier", lambda result: f"{result.host_capacity:,}"),
     Setting("eviction", lambda result: result.eviction),
+    Setting("order", lambda result: result.order),
     Setting("routers", lambda result: str(result.routers)),
     Setting("speedup", lambda result: f"{result.speedup:g}"),
 )

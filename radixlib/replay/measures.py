@@ -64,6 +64,8 @@ class SimulationResult:
     host_hit_tokens: int = 0
     """Of `hit_tokens`, those that were loaded from a host tier."""
     routers: int = 1
+    order: str = "fcfs"
+    """The engines' order of work."""
     keeps_up: bool = True
     """Whether the fleet serves requests as fast as they come. If not, its times depend on the trace's length."""
 

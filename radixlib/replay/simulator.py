@@ -5,9 +5,10 @@ from functools import partial
 
 from radixlib import ConfigError, EvictionSpec, Route, RoutingPolicySpec
 from radixlib._core.arguments import check_flag, check_int, check_number
+from radixlib._specs import unknown_name
 from radixlib.replay._common.runs import Progress, check_capacity, is_optimal, label_of, warmup_requests
 from radixlib.replay._simulation.arrivals import Arrivals
-from radixlib.replay._simulation.engine import Engine, RoutedJob
+from radixlib.replay._simulation.engine import ENGINES, Engine, RoutedJob
 from radixlib.replay._simulation.fleet import Config, Fleet, build_fleet
 from radixlib.replay._simulation.memory import Memory
 from radixlib.replay._simulation.proxies import MAX_ROUTERS, Proxies, Proxy
@@ -38,6 +39,7 @@ def simulate(
     queue: bool = False,
     routers: int = 1,
     target: Target | None = None,
+    order: str = "fcfs",
 ) -> SimulationResult:
     """Serve `trace` with `workers` (default 8) workers of `capacity` (default: the hardware's) tokens each.
 
@@ -49,6 +51,7 @@ def simulate(
     arrives its think time after the answer before it. Each worker that prefills has a host tier of `host_capacity`
     tokens. With `events`, the router follows the workers' KV events; with `queue`, requests wait in a `RouteQueue`.
     `routers` replicas share the requests, and tell each other of them. `target` is for the result's `within_target`.
+    `order` is the engines' order of work: `"fcfs"`, or `"least_work"` as in a `WorkQueue`.
     `warmup` and `progress` are as for `curve`. The same arguments give the same result.
     """
     check_trace(trace)
@@ -58,6 +61,8 @@ def simulate(
         raise ConfigError("`optimal` eviction must know all of a cache's requests beforehand, so only `curve` has it")
     if not isinstance(target, Target | None):
         raise TypeError(f"target must be a Target, not {target!r}")
+    if not isinstance(order, str) or order not in ENGINES:
+        raise unknown_name("order", order, ENGINES)
     if host_capacity := check_int(host_capacity, "host_capacity", 0):
         check_capacity(trace, host_capacity, "host capacity")
     routers = check_int(routers, "routers", 1, MAX_ROUTERS)
@@ -73,6 +78,7 @@ def simulate(
         trace,
         fleet,
         eviction=eviction,
+        order=order,
         host_capacity=host_capacity,
         events=check_flag(events, "events"),
         queue=check_flag(queue, "queue"),
@@ -93,6 +99,7 @@ def simulate(
         host_capacity=host_capacity,
         routers=routers,
         speedup=speedup,
+        order=order,
         **log.figures(prefillers, warmup, target),
     )
 
@@ -106,6 +113,7 @@ class _Simulation:
         fleet: Fleet,
         *,
         eviction: EvictionSpec,
+        order: str,
         host_capacity: int,
         events: bool,
         queue: bool,
@@ -142,7 +150,7 @@ class _Simulation:
             )
             publish = partial(self._proxies.apply_events, url) if events and prefills else None
             self._memories.append(memory)
-            self._engines[url] = Engine(
+            self._engines[url] = ENGINES[order](
                 timeline, self._log, hardware, memory, number=number, on_answer=self._arrivals.answered, publish=publish
             )
 

@@ -60,7 +60,7 @@ cdef void refresh(LayeredCache cache, const Found* found, object namespace, cons
     cdef NodeId node = found.host.node
     store.tick()
     if credit:
-        store.order.requested(node, namespace, words, pages)
+        store.order.requested(node, found.kv.depth, namespace, words, pages)
     while node != ROOT:
         store.touch(node, credit)
         node = store.at(node).link.parent

@@ -21,6 +21,7 @@ cdef struct StatePart:
 cdef class States(Layer):
     cdef Py_ssize_t held
     cdef Heap heap  # the unlocked ones
+    cdef Py_ssize_t evictions  # see `needs_regrading`
 
     # Keeps `slot` unless the node has a state already. Either way the node's state counts as just used.
     cdef void offer(self, NodeId node, int64_t slot) noexcept

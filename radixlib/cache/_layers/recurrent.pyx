@@ -5,7 +5,7 @@ import numpy
 cimport cython
 
 from radixlib._core.tree cimport ROOT
-from radixlib.cache._store.store cimport Store, expect, store_of
+from radixlib.cache._store.store cimport Store, expect, needs_regrading, store_of
 
 
 @cython.final
@@ -33,6 +33,8 @@ cdef class States(Layer):
     cdef void evict(self, Py_ssize_t count) noexcept:
         cdef NodeId node
         for _ in range(min(count, self.heap.size)):
+            if needs_regrading(store_of(self).order, &self.evictions, self.heap):
+                regrade(self)
             node = self.heap.first()
             give_back(self, node)
             store_of(self).refile(node)
@@ -45,7 +47,7 @@ cdef class States(Layer):
     cdef void refile(self, NodeId node) noexcept:
         cdef StatePart* part = self.part(node)
         if part.present and part.locks == 0:
-            self.heap.put(node, store_of(self).order.grade(node), part.last_use)
+            self.heap.put(node, store_of(self).order.saving(node, True), part.last_use)
         else:
             self.heap.discard(node)
 
@@ -83,3 +85,10 @@ cdef void give_back(States states, NodeId node) noexcept:
     states.part(node).present = False
     states.held -= 1
     states.heap.discard(node)
+
+
+cdef void regrade(States states) noexcept:
+    cdef Py_ssize_t index
+    for index in range(states.heap.size):
+        states.heap.entries[index].major = store_of(states).order.saving(states.heap.entries[index].item, True)
+    states.heap.reorder()

@@ -35,6 +35,7 @@ cdef class Window(Layer):
     cdef Py_ssize_t evictable_pages
     cdef int64_t clock
     cdef Heap heap
+    cdef Py_ssize_t evictions  # see `needs_regrading`
 
     cdef int frame(self, NodeId end) except -1
     # These two need a framed end.

@@ -7,7 +7,11 @@ from libc.string cimport memcpy, memmove
 from radixlib._core.spans cimport span_drop_front, span_reserve
 from radixlib._core.tree cimport NO_NODE, ROOT, TreeNode
 from radixlib.cache._store.slot_pool cimport array_of
-from radixlib.cache._store.store cimport Store, expect, is_candidate, store_of
+from radixlib.cache._store.store cimport Store, expect, is_candidate, needs_regrading, store_of
+
+
+cdef enum:
+    NODES_IN_A_WINDOW = 8  # the most that are followed to find its end
 
 
 @cython.final
@@ -96,6 +100,8 @@ cdef class Window(Layer):
         cdef Span* slots
         cdef Py_ssize_t count
         while pages > 0 and self.heap.size:
+            if needs_regrading(store_of(self).order, &self.evictions, self.heap):
+                regrade(self)
             node = self.heap.first()
             slots = &self.part(node).slots
             count = min(pages, <Py_ssize_t>slots.length)
@@ -208,7 +214,26 @@ cdef inline void rank(Window window, NodeId node) noexcept:
     if part.locks or not part.slots.length:
         window.heap.discard(node)
     else:
-        window.heap.put(node, store_of(window).order.grade(node) if part.anchors else INT64_MIN, part.last_use)
+        window.heap.put(node, grade(window, node), part.last_use)
+
+
+cdef int64_t grade(Window window, NodeId node) noexcept:
+    cdef NodeId end = node
+    if not window.part(node).anchors:
+        return INT64_MIN
+    # A window is of use only if it is whole, so all its nodes share the fate of its end.
+    for _ in range(NODES_IN_A_WINDOW if store_of(window).order.savings_drift else 0):
+        if window.part(end).is_anchor or window.tree.only_child(end) == NO_NODE:
+            break
+        end = window.tree.only_child(end)
+    return store_of(window).order.saving(end, False)
+
+
+cdef void regrade(Window window) noexcept:
+    cdef Py_ssize_t index
+    for index in range(window.heap.size):
+        window.heap.entries[index].major = grade(window, window.heap.entries[index].item)
+    window.heap.reorder()
 
 
 cdef void stamp(Window window, NodeId end, Py_ssize_t start, int new_anchors) noexcept:

@@ -71,13 +71,17 @@ cdef class Layer:
 cdef class Order(Layer):
     cdef bint runs_user_code
     cdef bint ignores_tokens  # `requested` does not read `words`, so 64-bit input need not be narrowed for it
+    cdef bint savings_drift   # what `saving` returns changes with time, and not only when a node is refiled
 
     # Like `refile`. A candidate is an unpinned device leaf.
     cdef void file(self, NodeId node, bint candidate) noexcept
     # After a match or insert has refreshed the node.
     cdef void used(self, NodeId node, bint credited) noexcept
     # Once a request, with all its `pages`, before its match refreshes the path to `end`.
-    cdef void requested(self, NodeId end, object namespace, const uint32_t* words, Py_ssize_t pages) noexcept
+    # Of those, `cached` have full KV, which may be more than it can resume from.
+    cdef void requested(
+        self, NodeId end, Py_ssize_t cached, object namespace, const uint32_t* words, Py_ssize_t pages
+    ) noexcept
     # Once a turn, when it ends. Its cached path ends at `end`, which may be the root and is refiled afterwards.
     # `answer_len` is in tokens, as the caller counts them, or -1 if unknown.
     cdef void ended(self, NodeId end, Outcome outcome, Py_ssize_t answer_len) noexcept
@@ -88,8 +92,12 @@ cdef class Order(Layer):
     cdef NodeId victim(self) noexcept
     # How many of the victim's last pages may go before the order is asked again.
     cdef Py_ssize_t expendable(self, NodeId victim) noexcept
-    # Ranks window pages, states and host copies ahead of their recency; the lowest goes first.
+    # Ranks host copies ahead of their recency; the lowest goes first.
     cdef int64_t grade(self, NodeId node) noexcept
+    # The same for the state, or the last window, at the node's end. A window's own layer knows when it is superseded.
+    cdef int64_t saving(self, NodeId end, bint may_be_superseded) noexcept
+    # The pages that were hit beyond what LRU would have had, or None if the order does not know.
+    cdef object gain(self)
     cdef bint holds(self, NodeId node) noexcept
 
 
@@ -172,6 +180,15 @@ cdef class Store:
 
 cdef inline Store store_of(Layer layer):
     return <Store>layer.owner
+
+
+cdef inline bint needs_regrading(Order order, Py_ssize_t* evictions, Heap heap) noexcept:
+    """Counts one more eviction from a heap of savings. They are renewed each time that an eighth of it has gone."""
+    evictions[0] += 1
+    if not order.savings_drift or 8 * evictions[0] < heap.size:
+        return False
+    evictions[0] = 0
+    return True
 
 
 cdef inline bint is_candidate(const CacheNode* record) noexcept:

@@ -58,7 +58,9 @@ cdef class Order(Layer):
     cdef void used(self, NodeId node, bint credited) noexcept:
         pass
 
-    cdef void requested(self, NodeId end, object namespace, const uint32_t* words, Py_ssize_t pages) noexcept:
+    cdef void requested(
+        self, NodeId end, Py_ssize_t cached, object namespace, const uint32_t* words, Py_ssize_t pages
+    ) noexcept:
         pass
 
     cdef void ended(self, NodeId end, Outcome outcome, Py_ssize_t answer_len) noexcept:
@@ -78,6 +80,12 @@ cdef class Order(Layer):
 
     cdef int64_t grade(self, NodeId node) noexcept:
         return 0
+
+    cdef int64_t saving(self, NodeId end, bint may_be_superseded) noexcept:
+        return self.grade(end)
+
+    cdef object gain(self):
+        return None
 
     cdef bint holds(self, NodeId node) noexcept:
         return False

@@ -142,6 +142,7 @@ def _preamble(
         "capacity": f"{format_count(first.capacity)} tokens of KV cache per worker",
         "host tier": f"{format_count(first.host_capacity)} in its host tier" if first.host_capacity else "",
         "eviction": f"{printable(first.eviction)} eviction",
+        "order": "least work first" if first.order == "least_work" else "",
         "routers": f"{first.routers} routers" if first.routers > 1 else "",
         "speedup": f"arrivals {first.speedup:g} times as fast as in the trace" if first.speedup != 1 else "",
         "events": "KV events" if conditions.events else "",

@@ -8,14 +8,15 @@ from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import NDArray
-from sglang.srt.managers.req_types import FINISH_ABORT
 from sglang.srt.mem_cache.base_prefix_cache import BasePrefixCache, EvictResult, MatchResult
 from sglang.srt.mem_cache.radix_cache import RadixKey
 
 from radixlib import DecLockRefParams, DecLockRefResult, IncLockRefResult, Namespace, Node, RadixCache, RadixError
+from radixlib.integrations._gain_log import GainLog
+from radixlib.integrations.sglang._endings import Endings
 from radixlib.integrations.sglang._events import EventWriter
-from radixlib.integrations.sglang._outcomes import outcome_reader
 from radixlib.integrations.sglang._pages import PageTable
+from radixlib.integrations.sglang._support import logger
 
 # SGLang's media ids have 63 bits. The tree takes each id as two 32-bit words, so its lengths are twice SGLang's.
 _WORDS = 2
@@ -44,7 +45,8 @@ class RadixlibCache(BasePrefixCache):  # type: ignore[misc]
         name = params.eviction_policy.lower()
         eviction = {**_POLICY_DEFAULTS.get(name, {}), **(params.eviction_policy_config or {}), "name": name}
         self.tree = RadixCache(self.page_size * _WORDS, eviction)
-        self._read_outcome = outcome_reader(tokenizer) if name == "adaptive" else None
+        self._endings = Endings(tokenizer if name == "adaptive" else None)
+        self._gain_log = GainLog(logger, lambda: (gain := self.tree.stats().gain_tokens) and gain // _WORDS)
         self._pages = PageTable(allocator)
         self._counted: WeakSet[Any] = WeakSet()
         self._events = EventWriter(params, self._pages.capacity) if params.enable_kv_cache_events else None
@@ -76,6 +78,7 @@ class RadixlibCache(BasePrefixCache):  # type: ignore[misc]
         if req not in self._counted:
             self._counted.add(req)
             self.tree.count_request(req.last_node, *self._read(RadixKey.from_req(req, req.full_untruncated_fill_ids)))
+            self._gain_log.count(len(req.origin_input_ids))
 
     def checkpoint(self, req: Any, *, up_to: int, **_: object) -> None:
         """Store the request's new whole pages before position `up_to`, and move its lock to their end."""
@@ -88,7 +91,7 @@ class RadixlibCache(BasePrefixCache):  # type: ignore[misc]
             raise RadixError(f"request {req.rid} has {start} cached tokens, but its node ends elsewhere")
         end = max(start, len(words) // _WORDS // page_size * page_size)
 
-        answered = req.finished() and not isinstance(req.finished_reason, FINISH_ABORT)
+        outcome, answer_len = self._endings.of(req)
         slots = self._pages.offer((end - start) // page_size)
         added = self.tree.insert(
             words[start * _WORDS : end * _WORDS],
@@ -96,8 +99,8 @@ class RadixlibCache(BasePrefixCache):  # type: ignore[misc]
             namespace,
             _priority(req, end),
             req.last_node,
-            outcome=self._read_outcome(req) if answered and self._read_outcome else None,
-            answer_len=len(req.output_ids) if answered else None,
+            outcome=outcome,
+            answer_len=answer_len,
         )
         if end == start:
             return

@@ -6,9 +6,11 @@ from typing import Any
 from vllm.v1.request import RequestStatus
 
 from radixlib import CacheManager, CapacityError, Lease, RadixError
+from radixlib.integrations._gain_log import GainLog
+from radixlib.integrations.vllm._endings import Endings
 from radixlib.integrations.vllm._events import EventTranslator
 from radixlib.integrations.vllm._keys import key_of, namespace_of
-from radixlib.integrations.vllm._requests import answer_len_of, outcome_of, priority_of, was_preempted
+from radixlib.integrations.vllm._requests import logger, priority_of, was_preempted
 
 _QUEUED = (RequestStatus.WAITING, RequestStatus.PREEMPTED)
 
@@ -44,9 +46,9 @@ class LeaseManager:
 
     empty_kv_cache_blocks = _NO_BLOCKS
 
-    def __init__(self, stock: Any, eviction: Any, tool_calls: frozenset[int] = frozenset()) -> None:
+    def __init__(self, stock: Any, eviction: Any, endings: Endings) -> None:
         self._stock = stock
-        self._tool_calls = tool_calls
+        self._endings = endings
         self.coordinator = stock.coordinator
         self.prefix_cache_lookup_enabled = stock.prefix_cache_lookup_enabled
         self.record_prefix_cache_stats = stock.record_prefix_cache_stats
@@ -63,6 +65,7 @@ class LeaseManager:
             events=bool(stock.enable_kv_cache_events),
         )
         self._events = EventTranslator(self.manager, stock.block_pool) if stock.enable_kv_cache_events else None
+        self._gain_log = GainLog(logger, lambda: self.manager.cache.stats().gain_tokens)
         self._running: dict[str, _Running] = {}
         self._to_zero: list[int] | None = [] if stock.kv_cache_config.needs_kv_cache_zeroing else None
 
@@ -152,6 +155,8 @@ class LeaseManager:
             lease.release(finished=False)
             raise RadixError(f"request {request.request_id} is to skip tokens whose KV the cache does not have")
         running = self._running[request.request_id] = _Running(lease, room, hit + self._block_size)
+        if not request.num_preemptions:
+            self._gain_log.count(request.num_prompt_tokens)
         return running
 
     def cache_blocks(self, request: Any, num_computed_tokens: int) -> None:
@@ -176,8 +181,8 @@ class LeaseManager:
         lease = running.lease
         if was_preempted(request) and lease.committed > request.num_computed_tokens:
             self.manager.invalidate(lease.slots[request.num_computed_tokens // self._block_size :])
-        answer_len = answer_len_of(request)
-        lease.release(outcome_of(request, self._tool_calls), answer_len=answer_len, finished=answer_len is not None)
+        outcome, answer_len = self._endings.of(request)
+        lease.release(outcome, answer_len=answer_len, finished=answer_len is not None)
 
     def reset_prefix_cache(self) -> bool:
         if self._running:

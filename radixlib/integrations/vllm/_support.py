@@ -1,73 +1,58 @@
-"""The plug-in's options, and what it refuses at start-up. Each refusal is one line that says what to do."""
+"""What the plug-in refuses at start-up. Each refusal is one line that says what to do."""
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields
 from typing import Any
 
 import vllm
 
-from radixlib import ConfigError, RadixCache
-from radixlib._specs import unknown_name
+from radixlib import ConfigError
+from radixlib.integrations.vllm._options import USE_ADVISOR, USE_STOCK, Options
+from radixlib.integrations.vllm._self_check import check_release
 
-TESTED_VERSIONS = ("0.32", "0.35", "0.36")
-MANAGERS = ("advisor", "leases")
-
-_USE_STOCK = "remove --scheduler-cls"
-_USE_ADVISOR = 'set "manager" to "advisor"'
+LEASES_VERSIONS = ("0.32", "0.35", "0.36")
 
 
-@dataclass(frozen=True)
-class Options:
-    eviction: Any = "adaptive"
-    manager: str = "advisor"
-
-    @classmethod
-    def read(cls, additional_config: object) -> "Options":
-        given = additional_config.get("radixlib", {}) if isinstance(additional_config, Mapping) else {}
-        if not isinstance(given, Mapping):
-            raise ConfigError(f'"radixlib" in --additional-config must be like {{"eviction": "lru"}}, not {given!r}')
-        known = [field.name for field in fields(cls)]
-        for name in given:
-            if name not in known:
-                raise unknown_name("radixlib option", name, known)
-        options = cls(**given)
-        if options.manager not in MANAGERS:
-            raise unknown_name("radixlib manager", options.manager, MANAGERS)
-        try:
-            RadixCache(eviction=options.eviction)
-        except TypeError as error:
-            raise ConfigError(str(error)) from None
-        return options
-
-    def __str__(self) -> str:
-        return f"manager={self.manager}, eviction={self.eviction}"
-
-
-def check_version() -> None:
-    """Releases only: a development build carries the number of a release whose code it does not have."""
-    release = re.fullmatch(r"(\d+\.\d+)\.\d+(\.post\d+)?(\+.+)?", vllm.__version__)
-    if release is None or release[1] not in TESTED_VERSIONS:
-        tested = f"{', '.join(TESTED_VERSIONS[:-1])} or {TESTED_VERSIONS[-1]}"
-        raise ConfigError(f"radixlib was not tested with vLLM {vllm.__version__}; install {tested}, or {_USE_STOCK}")
+def check_configuration(config: Any) -> Options:
+    """All that can be told before the model is loaded."""
+    options = Options.read(config.additional_config)
+    if options.manager == "leases":
+        _check_version_for_leases()
+    check_release()
+    check_features(config, options.manager)
+    return options
 
 
 def check_features(config: Any, manager: str) -> None:
     for feature, present in _needs_stock(config):
         if present:
-            raise ConfigError(f"radixlib does not support {feature}; {_USE_STOCK}")
+            raise ConfigError(f"radixlib does not support {feature}; {USE_STOCK}")
     for feature, present in _needs_advisor(config) if manager == "leases" else ():
         if present:
-            raise ConfigError(f'radixlib\'s "leases" manager does not support {feature}; {_USE_ADVISOR}')
+            raise ConfigError(f'radixlib\'s "leases" manager does not support {feature}; {USE_ADVISOR}')
 
 
-def check_model(stock_manager: Any) -> None:
-    kinds = [type(group).__name__ for group in stock_manager.coordinator.single_type_managers]
-    if kinds != ["FullAttentionManager"]:
+def check_groups(stock_manager: Any, manager: str) -> None:
+    groups = stock_manager.coordinator.single_type_managers
+    if any(group.block_pool is not stock_manager.block_pool for group in groups):
+        raise ConfigError(f"radixlib does not support KV caches with several pools, such as HiSparse's; {USE_STOCK}")
+    kinds = [type(group).__name__ for group in groups]
+    if manager == "leases" and kinds != ["FullAttentionManager"]:
         found = ", ".join(sorted({kind.removesuffix("Manager") for kind in kinds}))
         raise ConfigError(
-            f"radixlib supports models whose KV cache is one group of full attention, and this one has "
-            f"{len(kinds)} ({found or 'no KV cache'}); {_USE_STOCK}"
+            f'radixlib\'s "leases" manager needs a KV cache of one group of full attention, and this one has '
+            f"{len(kinds)} ({found or 'no KV cache'}); {USE_ADVISOR}"
+        )
+
+
+def _check_version_for_leases() -> None:
+    """Releases only: a development build carries the number of a release whose code it does not have."""
+    release = re.fullmatch(r"(\d+\.\d+)\.\d+(\.post\d+)?(\+.+)?", vllm.__version__)
+    if release is None or release[1] not in LEASES_VERSIONS:
+        tested = f"{', '.join(LEASES_VERSIONS[:-1])} or {LEASES_VERSIONS[-1]}"
+        raise ConfigError(
+            f'radixlib\'s "leases" manager was not tested with vLLM {vllm.__version__}; install {tested}, '
+            f"or {USE_ADVISOR}"
         )
 
 
@@ -91,6 +76,7 @@ def _foretells_evictions(name: str | None, extra: Mapping[str, Any]) -> bool:
 def _needs_advisor(config: Any) -> Iterator[tuple[str, bool]]:
     """What reaches through vLLM's manager to its blocks, or makes a block's KV depend on the tokens after it."""
     parallel, speculation = config.parallel_config, config.speculative_config
+    yield "recurrent layers", config.model_config.is_hybrid or config.model_config.is_attention_free
     yield "KV connectors or offloading", config.kv_transfer_config is not None
     yield "auxiliary outputs", config.aux_output_config.enabled
     yield "--kv-cache-metrics", config.observability_config.kv_cache_metrics

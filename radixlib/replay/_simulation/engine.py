@@ -1,12 +1,13 @@
-"""One simulated inference engine: continuous batching with chunked prefill, first come first served."""
+"""One simulated inference engine: continuous batching with chunked prefill, in either order of work."""
 
 import heapq
 import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
-from radixlib import Route
+from radixlib import Route, WorkQueue
 from radixlib.replay._simulation.job import Job, KVEvent
 from radixlib.replay._simulation.memory import Memory
 from radixlib.replay._simulation.proxies import Proxy
@@ -28,7 +29,10 @@ class Engine:
 
     Steps are simulated in *runs*. Until an answer ends, a prompt ends or a request comes, every step has the same
     requests in it and is longer than the last by the same amount, so a run of any length costs one event.
+    Prompts are computed in their order of arrival.
     """
+
+    _can_overtake = False
 
     def __init__(
         self,
@@ -63,7 +67,7 @@ class Engine:
 
         self._run = 0  # numbers the runs, so that the planned end of one that was cut short is ignored
         self._is_awake = False
-        self._run_steps = 0
+        self._run_steps = self._run_prompt_tokens = 0
         self._run_start = self._first_step = self._step_growth = 0.0
 
     def can_hold(self, job: RoutedJob) -> bool:
@@ -96,13 +100,13 @@ class Engine:
             steps = batch[0][0] - self._steps_done
 
         budget = hardware.prefill_chunk
-        while budget and (self._admitted or self._admit_next()):
-            job = self._admitted[0]
-            left = job.input_length - job.computed
+        while budget and (prompt := self._next_prompt()):
+            job, left = prompt, prompt.input_length - prompt.computed
             tokens = min(left, budget)
             fixed = max(fixed, hardware.step_overhead)
             seconds += tokens * (1 + (job.computed + tokens / 2) / hardware.attention_length) / hardware.prefill_rate
-            if left > budget == hardware.prefill_chunk:  # whole steps of this prompt alone, short of its last
+            # Whole steps of this prompt alone, short of its last.
+            if left > budget == hardware.prefill_chunk and not self._can_overtake:
                 steps = min((left - 1) // tokens, steps or left)
                 growth += tokens * tokens / hardware.attention_length / hardware.prefill_rate
             else:
@@ -111,10 +115,12 @@ class Engine:
             budget -= tokens
             if job.computed == job.input_length:
                 self._memory.share_prompt(job)  # a later prompt in the same step can use it
-                self._last_chunks.append(self._admitted.popleft())
+                self._admitted.remove(job)
+                self._last_chunks.append(job)
                 if not self._decodes and not hardware.step_overhead:  # no step has a fixed cost to share
                     break
 
+        self._run_prompt_tokens = hardware.prefill_chunk - budget
         if self._publish and (events := self._memory.take_events()):
             self._publish(events)
         self._is_awake = steps > 0
@@ -160,25 +166,29 @@ class Engine:
 
     # A request's way through
 
-    def _admit_next(self) -> bool:
+    def _next_prompt(self) -> RoutedJob | None:
         """Admits waiting requests until one can be computed now."""
-        while self._waiting and not self._is_full:
-            job = self._waiting[0]
-            cached = self._memory.admit(job, self._answer_length(job))
-            if cached is None:
-                self._is_full = self._log.waited_for_memory[job.index] = True
-                break
+        while not self._admitted and self._waiting and self._admit(self._waiting[0]):
             self._waiting.popleft()
-            self._log.hit_tokens[job.index] = cached
-            job.computed = min(cached, job.input_length - 1)
-            if not job.loaded_blocks:
-                self._admitted.append(job)
-                return True
-            loaded = self._log.host_hit_tokens[job.index] = min(job.loaded_blocks * self._log.block_size, cached)
-            now = self._timeline.now
-            self._host_free_at = max(self._host_free_at, now) + loaded / self._hardware.host_rate
-            self._timeline.after(self._host_free_at - now, self._end_load, job)
-        return False
+        return self._admitted[0] if self._admitted else None
+
+    def _admit(self, job: RoutedJob) -> bool:
+        if self._is_full:
+            return False
+        cached = self._memory.admit(job, self._answer_length(job))
+        if cached is None:
+            self._is_full = self._log.waited_for_memory[job.index] = True
+            return False
+        self._log.hit_tokens[job.index] = cached
+        job.computed = min(cached, job.input_length - 1)
+        if not job.loaded_blocks:
+            self._admitted.append(job)
+            return True
+        loaded = self._log.host_hit_tokens[job.index] = min(job.loaded_blocks * self._log.block_size, cached)
+        now = self._timeline.now
+        self._host_free_at = max(self._host_free_at, now) + loaded / self._hardware.host_rate
+        self._timeline.after(self._host_free_at - now, self._end_load, job)
+        return True
 
     def _end_load(self, job: RoutedJob) -> None:
         self._interrupt()
@@ -230,3 +240,51 @@ class Engine:
             self._interrupt()
         if self._incoming:
             self._start_transfers()
+
+
+class LeastWorkEngine(Engine):
+    """Computes prompts in the order of a `WorkQueue`, as vLLM does with the plug-in."""
+
+    _can_overtake = True
+
+    @cached_property
+    def _queue(self) -> WorkQueue[RoutedJob]:
+        return WorkQueue(self._progress, self._follows)
+
+    def submit(self, job: RoutedJob) -> None:
+        self._queue.add(job)
+        if self._queue.first() is job:
+            self._is_full = False
+            self._interrupt()
+
+    def _next_prompt(self) -> RoutedJob | None:
+        shares = self._queue.plan(list(self._admitted), 1, self._admit)
+        return next(filter(shares.get, shares), None)
+
+    def _admit(self, job: RoutedJob) -> bool:
+        if is_admitted := super()._admit(job):
+            self._queue.start(job)
+        return is_admitted
+
+    def _end_run(self, run: int) -> None:
+        if run == self._run:
+            self._queue.advance(self._run_prompt_tokens, self._run_steps * len(self._batch))
+        super()._end_run(run)
+
+    def _end_prefill(self, job: RoutedJob) -> None:
+        self._queue.finish(job)
+        super()._end_prefill(job)
+
+    def _progress(self, job: RoutedJob) -> tuple[int, int]:
+        if job in self._admitted:
+            return job.computed, job.input_length
+        if self._memory.holds(job):  # its KV is on its way from the host
+            return 0, 0
+        return min(self._memory.peek(job), job.input_length - 1), job.input_length
+
+    def _follows(self, waiting: RoutedJob, begun: RoutedJob) -> bool:
+        block = begun.computed // self._log.block_size
+        return block < min(len(waiting.key), len(begun.key)) - 1 and waiting.key[block] == begun.key[block]
+
+
+ENGINES = {"fcfs": Engine, "least_work": LeastWorkEngine}

@@ -32,6 +32,13 @@ class Memory:
     def can_hold(self, job: Job, answer_length: int) -> bool:
         return len(job.key) + self._answer_blocks(job, answer_length) <= self._blocks
 
+    def holds(self, job: Job) -> bool:
+        return job in self._leases
+
+    def peek(self, job: Job) -> int:
+        """The job's tokens that are cached on the device."""
+        return self._manager.cache.peek(job.key) * self._block_size
+
     def admit(self, job: Job, answer_length: int) -> int | None:
         """The job's cached tokens, or None if there is no room for it now."""
         answer_blocks = self._answer_blocks(job, answer_length)

@@ -3,12 +3,6 @@
 import json
 import os
 import random
-import signal
-import socket
-import subprocess
-import sys
-import time
-from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 
 import pytest
@@ -17,6 +11,7 @@ import requests
 from radixlib import EventIndex
 from radixlib.integrations.subscriber import EventSubscriber
 from tests.support.sglang.flags import ADAPTIVE, CPU_FLAGS
+from tests.support.sglang.servers import DEADLINE, greedy, post, server, wait_until
 
 MODEL = os.environ["RADIXLIB_TEST_MODEL"]  # a folder
 POOL, PAGE = 512, 4
@@ -24,52 +19,6 @@ FLAGS = (
     f"{CPU_FLAGS} --max-total-tokens {POOL} --page-size {PAGE} --context-length 256 --chunked-prefill-size 32 "
     "--max-running-requests 8 --skip-server-warmup --sleep-on-idle --enable-cache-report"
 )
-# Retractions are forced, and the scheduler stops if its pool's pages ever fail to add up.
-SETTINGS = {"SGLANG_TEST_RETRACT": "1", "SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_BUSY": "1"}
-DEADLINE = 900  # seconds
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + DEADLINE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
-
-
-@contextmanager
-def server(arguments, ready_path, log):
-    """The URL of `python ARGUMENTS`, once it answers. It and its children end with the block."""
-    with socket.create_server(("127.0.0.1", 0)) as placeholder:
-        port = placeholder.getsockname()[1]
-    url, command = f"http://127.0.0.1:{port}", [sys.executable, *arguments, "--host", "127.0.0.1", "--port", str(port)]
-
-    def ready():
-        assert process.poll() is None
-        with suppress(requests.ConnectionError):
-            return requests.get(url + ready_path, timeout=DEADLINE).ok
-
-    with log.open("w") as output:
-        process = subprocess.Popen(
-            command, env=os.environ | SETTINGS, stdout=output, stderr=output, start_new_session=True
-        )
-    try:
-        wait_until(ready)
-        yield url
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-        print(log.read_text()[-5000:])  # shown if a test fails
-
-
-def post(url, body, **options):
-    response = requests.post(url, json=body, timeout=DEADLINE, **options)
-    response.raise_for_status()
-    return response
-
-
-def greedy(length):
-    return {"temperature": 0, "max_new_tokens": length, "ignore_eos": True}
 
 
 def run_session(url, index):
@@ -158,6 +107,7 @@ def test_only_the_server_that_asks_gets_the_backend(sessions):
     stock, ours = sessions
     assert "source=default impl=UnifiedRadixCache" in stock.log
     assert "source=registered('radixlib') impl=RadixlibCache" in ours.log
+    assert "radixlib's backend is the prefix cache, with adaptive eviction" in ours.log
 
 
 @pytest.mark.parametrize("part", ["repeats", "chunks", "salts", "flush", "abort", "crowd"])

@@ -1,122 +1,34 @@
 """vLLM's real scheduler with each manager, and a fake worker. Run by `make test-vllm`."""
 
 import functools
-import random
+import importlib
 from collections import Counter
 from types import SimpleNamespace
 
 import pytest
-import torch
-from vllm.config import KVEventsConfig, SpeculativeConfig
 from vllm.distributed.kv_events import AllBlocksCleared, BlockRemoved, BlockStored
-from vllm.lora.request import LoRARequest
-from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, PlaceholderRange
-from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
+from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.request import RequestStatus
 
 from radixlib import CacheManager, RadixCache
-from radixlib.integrations.vllm import _advisor, _leases
-from tests.support.vllm.fake_worker import VOCABULARY, FakeEngine, WrongPage, greedy
-from tests.support.vllm.schedulers import hasher_for, make_config, make_request, make_scheduler, model_output
+from radixlib.integrations.vllm import _ranking
+from tests.support.vllm.fake_worker import WrongPage
+from tests.support.vllm.schedulers import RELEASE, hasher_for, make_config, make_request, make_scheduler, model_output
+from tests.support.vllm.traffic import (
+    BLOCK,
+    SETUPS,
+    ask,
+    assert_nothing_is_held,
+    both_schedulers,
+    each_manager,
+    logged,
+    needs_leases,
+    play,
+    send,
+    start,
+)
 
-MANAGERS = ["advisor", "leases"]
-BLOCK = 4
-ADAPTERS = [LoRARequest("a", 1, "/a"), LoRARequest("a", 2, "/other-weights"), LoRARequest("b", 3, "/a")]
-SETUPS = {
-    "plain": {},
-    "priority": {"policy": "priority", "scheduler_reserve_full_isl": False, "long_prefill_token_threshold": 9},
-    "watermark": {"watermark": 0.2, "scheduler_reserve_full_isl": False},
-    "drafts": {"drafts": 3},
-    "lookahead": {"drafts": 2, "lookahead": 5},
-    "no caching": {"caching": False},
-}
-
-each_manager = pytest.mark.parametrize("manager", MANAGERS)
-both_schedulers = pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
-
-
-def start(manager, is_async=False, *, eviction="adaptive", blocks=48, events=False, **setup):
-    """An engine with that manager, or with the stock one for None."""
-    drafts, lookahead, caching = setup.pop("drafts", 0), setup.pop("lookahead", 0), setup.pop("caching", True)
-    parts = {}
-    if drafts:
-        parts["speculative_config"] = SpeculativeConfig(model="ngram", num_speculative_tokens=drafts)
-    if events:
-        parts["kv_events_config"] = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
-    options = manager and {"manager": manager, "eviction": eviction}
-    config = make_config(options, blocks=blocks, block_size=BLOCK, caching=caching, scheduling=setup, **parts)
-    config.scheduler_config.async_scheduling = is_async
-    scheduler = make_scheduler(config)
-    scheduler.num_lookahead_tokens = lookahead
-    scheduler.max_num_encoder_input_tokens, scheduler.encoder_cache_manager = 1000, EncoderCacheManager(10_000)
-    engine = FakeEngine(scheduler, in_flight=2 if is_async else 1)
-    engine.events = []
-    scheduler.kv_event_publisher.publish = lambda batch: engine.events.extend(batch.events)
-    return engine
-
-
-def send(engine, name, prompt, answer_len=3, **options):
-    request = make_request(name, prompt and list(prompt), answer_len, hasher_for(engine.scheduler), **options)
-    engine.scheduler.add_request(request)
-    return request
-
-
-def ask(engine, prompt, answer_len=3, **options):
-    """The tokens that a request hits when it runs alone."""
-    name = send(engine, f"alone{len(engine.first_hits)}", prompt, answer_len, **options).request_id
-    engine.drain()
-    return engine.first_hits[name]
-
-
-def image(identity, offset, length):
-    position = PlaceholderRange(offset=offset, length=length)
-    identifier = f"{identity}:{length}"
-    return MultiModalFeatureSpec(
-        data=MultiModalKwargsItem.dummy(), modality="image", identifier=identifier, mm_position=position
-    )
-
-
-def play(engine, seed, count=150):
-    """Repeats, follow-ups and near misses. Equal tokens come with other salts, adapters, images and embeddings."""
-    rng, earlier = random.Random(seed), [[1] * 2 * BLOCK]
-    for number in range(count):
-        prompt = rng.choice(earlier[-12:])[: rng.choice([7, 16, 24, 40, 70])]
-        if rng.random() < 0.5:
-            prompt = prompt + rng.choices(range(VOCABULARY), k=rng.randrange(1, 30))
-        if rng.random() < 0.5:
-            prompt = prompt[: max(BLOCK, len(prompt) - len(prompt) % BLOCK)]
-        options = rng.choice(
-            [
-                *[{}] * 6,
-                {"cache_salt": rng.choice("ab")},
-                {"lora_request": rng.choice(ADAPTERS)},
-                {"mm_features": [image(rng.choice("xy"), rng.choice([1, 3]), min(6, len(prompt) - 3))]},
-                {"prompt_embeds": torch.tensor(prompt)[:, None] + rng.choice([0.0, 0.5])},
-                {"sampling": {"skip_reading_prefix_cache": True}},
-            ]
-        )
-        answer_len, tokens = rng.choice([1, 4, 9, 30]), None if "prompt_embeds" in options else prompt
-        request = send(engine, number, tokens, answer_len, priority=rng.randrange(4), arrival_time=number, **options)
-        earlier.append(prompt if options else greedy(request, answer_len)[0])
-        for _ in range(rng.choice([0, 0, 1, 4, 12])):
-            engine.step()
-        if rng.random() < 0.08:
-            engine.scheduler.finish_requests(str(number - rng.randrange(3)), RequestStatus.FINISHED_ABORTED)
-        if rng.random() < 0.01:
-            assert engine.scheduler.reset_prefix_cache(reset_running_requests=True)
-    engine.drain()
-
-
-def assert_nothing_is_held(engine):
-    scheduler = engine.scheduler
-    assert scheduler.kv_cache_manager.usage == 0
-    if hasattr(scheduler, "advisor"):
-        tree, pool = scheduler.advisor.ranking.tree, scheduler.kv_cache_manager.block_pool
-        tree.check()
-        assert tree.protected_size == 0
-        assert len(pool.free_block_queue.get_all_free_blocks()) == pool.num_gpu_blocks - 1
-    else:
-        scheduler.kv_cache_manager.manager.check()
+LEASES_MODULE = "radixlib.integrations.vllm._leases"  # which older releases cannot import
 
 
 @each_manager
@@ -147,10 +59,11 @@ def test_steps_may_overlap_as_with_pipeline_parallelism(manager):
     assert_nothing_is_held(engine)
 
 
+@needs_leases
 @both_schedulers
 def test_the_worker_reads_a_wrong_page_without_stable_slots(is_async, monkeypatch):
     unstable = functools.partial(CacheManager, stable_slots=False)
-    monkeypatch.setattr(_leases, "CacheManager", unstable)
+    monkeypatch.setattr(f"{LEASES_MODULE}.CacheManager", unstable)
     with pytest.raises(WrongPage):
         play(start("leases", is_async), seed=f"plain{is_async}", count=300)
 
@@ -159,7 +72,7 @@ def test_the_worker_reads_a_wrong_page_without_stable_slots(is_async, monkeypatc
 @both_schedulers
 @pytest.mark.parametrize("setup", ["plain", "drafts"])
 def test_hits_are_the_stock_caches_while_nothing_is_evicted(manager, is_async, setup):
-    ours, stock = (start(one, is_async, blocks=4000, **SETUPS[setup]) for one in (manager, None))
+    ours, stock = (start(one, is_async, order="fcfs", blocks=4000, **SETUPS[setup]) for one in (manager, None))
     for engine in (ours, stock):
         play(engine, seed=3)
     assert ours.first_hits == stock.first_hits
@@ -193,9 +106,8 @@ def test_a_request_is_counted_once_however_long_it_waits_or_often_it_is_preempte
 
 @each_manager
 def test_blocks_that_were_scheduled_but_never_computed_are_not_served(manager):
-    engine = start(
-        manager, blocks=8, policy="priority", scheduler_reserve_full_isl=False, long_prefill_token_threshold=8
-    )
+    setup = {"policy": "priority", "scheduler_reserve_full_isl": False, "long_prefill_token_threshold": 8}
+    engine = start(manager, blocks=8, order="fcfs", **setup)
     send(engine, "waits", [0], 1, priority=9, arrival_time=2)  # a lone request would not be cut into chunks
     victim = send(engine, "victim", range(26), 1, priority=5, arrival_time=0)
     engine.step()
@@ -215,16 +127,19 @@ def test_a_long_prompt_that_is_computed_again_fits_beside_its_cached_copy(manage
 @each_manager
 @both_schedulers
 def test_streamed_input_continues_its_blocks(manager, is_async):
-    engine = start(manager, is_async)
-    session = send(engine, "session", range(7), 5, resumable=True)
-    for chunk in ([9] * 6, [8] * 3):
+    hits = []
+    for engine in start(None, is_async), start(manager, is_async):
+        session = send(engine, "session", range(7), 5, resumable=True)
+        for chunk in ([9] * 6, [8] * 3):
+            engine.drain()
+            send(engine, "session", chunk, 6, resumable=True)
         engine.drain()
-        send(engine, "session", chunk, 6, resumable=True)
-    engine.drain()
-    tokens = session.all_token_ids[:]
-    engine.scheduler.finish_requests("session", RequestStatus.FINISHED_ABORTED)
-    assert ask(engine, tokens) == (len(tokens) - 1) // BLOCK * BLOCK
-    assert_nothing_is_held(engine)
+        tokens = session.all_token_ids[:]
+        engine.scheduler.finish_requests("session", RequestStatus.FINISHED_ABORTED)
+        hits.append(ask(engine, tokens))
+        assert_nothing_is_held(engine)
+    # vLLM 0.30 keeps the hash of a block whose last token the next input has replaced, so its own hits end there.
+    assert hits[1] == (hits[0] if RELEASE == (0, 30) else (len(tokens) - 1) // BLOCK * BLOCK)
 
 
 @each_manager
@@ -261,30 +176,64 @@ class Watched:
         return self.inner.insert(*args, **options)
 
 
+JSON = {"structured_outputs": StructuredOutputsParams(json_object=True)}
+
+
 @each_manager
 @pytest.mark.parametrize(
-    ("marker", "answer", "ending"),
+    ("marker", "answer", "more", "ending"),
     [
-        ("<tool_call>", [7, 1, 2], ("tool_call", 3)),
-        ("[TOOL_CALLS]", [1, 7, 2], ("tool_call", 3)),
-        ("<tool_call>", [1, 2], ("end_of_turn", 2)),
-        ("<think>", [7, 2], (None, 2)),
-        ("<tool_call>", [7, 1, 1, 1], (None, 4)),
-        ("<tool_call>", [7], (None, None)),
+        pytest.param("<tool_call>", [7, 1, 2], {}, ("tool_call", 3), id="tool call"),
+        pytest.param("[TOOL_CALLS]", [1, 7, 2], {}, ("tool_call", 3), id="another family's"),
+        pytest.param("<tool_call>", [1, 2], {}, ("end_of_turn", 2), id="end of turn"),
+        pytest.param("<think>", [7, 2], {}, (None, 2), id="no marker"),
+        pytest.param("<tool_call>", [7, 1, 1, 1], {}, (None, 4), id="cut short"),
+        pytest.param("<tool_call>", [7], {}, (None, None), id="aborted"),
+        pytest.param("<tool_call>", [1, 5, 1], {"stop": ["5"]}, (None, 3), id="stop string"),
+        pytest.param("<tool_call>", [7, 5], {"stop": ["5"]}, ("tool_call", 2), id="stop string after a call"),
+        pytest.param("<tool_call>", [7, 1], {"stop": ["5"]}, (None, None), id="aborted before its stop string"),
+        pytest.param("<|python_tag|>", [1, 2], {}, (None, 2), id="calls may have no token"),
+        pytest.param("<|python_tag|>", [7, 2], {}, ("tool_call", 2), id="a built-in tool"),
+        pytest.param("<function_call>", [1, 2], {}, (None, 2), id="a token that the template lacks"),
+        pytest.param("<tool_call>", [1, 2], JSON, (None, 2), id="a grammar may force a call"),
     ],
-    ids=["tool call", "another family's", "end of turn", "no marker", "cut short", "aborted"],
 )
-def test_the_cache_is_told_how_a_turn_ended(manager, marker, answer, ending, monkeypatch):
+def test_the_cache_is_told_how_a_turn_ended(manager, marker, answer, more, ending, monkeypatch):
     endings = []
-    for module, cache in (_advisor, RadixCache), (_leases, CacheManager):
-        monkeypatch.setattr(module, cache.__name__, lambda *a, cache=cache, **k: Watched(cache(*a, **k), endings))
-    tokenizer = SimpleNamespace(all_special_tokens=["</s>"], all_special_ids=[2], get_added_vocab=lambda: {marker: 7})
+    module, cache = (
+        (_ranking, RadixCache) if manager == "advisor" else (importlib.import_module(LEASES_MODULE), CacheManager)
+    )
+    tokenizer = SimpleNamespace(
+        all_special_tokens=["</s>"],
+        all_special_ids=[2],
+        get_added_vocab=lambda: {marker: 7},
+        chat_template="<tool_call> [TOOL_CALLS] <|python_tag|>",
+        decode=lambda tokens, skip_special_tokens: " ".join(map(str, tokens)),
+    )
+    monkeypatch.setattr(module, cache.__name__, lambda *a, **k: Watched(cache(*a, **k), endings))
     scheduler = make_scheduler(make_config({"manager": manager}), tokenizer=tokenizer)
-    scheduler.add_request(make_request("turn", [*range(9)], 4, hasher_for(scheduler), {"stop_token_ids": [2]}))
+    request = make_request("turn", [*range(9)], 4, hasher_for(scheduler), {"stop_token_ids": [2], **more})
+    grammar, request.structured_output_request = request.structured_output_request, None  # no grammar is compiled here
+    request.status = RequestStatus.WAITING
+    scheduler.add_request(request)
+    free = scheduler.kv_cache_manager.free
+    scheduler.kv_cache_manager.free = lambda one: (setattr(one, "structured_output_request", grammar), free(one))
     for token in answer:
         scheduler.update_from_output(scheduler.schedule(), model_output({"turn": [token]}))
     scheduler.finish_requests("turn", RequestStatus.FINISHED_ABORTED)
     assert endings == [ending]
+
+
+@each_manager
+def test_the_log_says_what_adaptive_gains(manager, monkeypatch):
+    """A loop of prompts that is a little too long for the pool has no hits under LRU."""
+    records = logged(monkeypatch)
+    monkeypatch.setattr("radixlib.integrations._gain_log._FIRST_REPORT", 600)
+    engine = start(manager, blocks=41)
+    hits = sum(ask(engine, range(100 * (number % 12), 100 * (number % 12) + 17), 1) for number in range(600))
+    (record,) = [record for record in records if "gain over LRU" in record.msg]
+    assert hits > 1000
+    assert record.args[1] == pytest.approx(hits, rel=0.3) and record.args[2] == 600
 
 
 @each_manager
@@ -315,9 +264,10 @@ def announced(events):
     return {block: described[block] for block in +copies}, +copies
 
 
+@needs_leases
 @both_schedulers
 def test_leases_announce_the_blocks_that_the_stock_cache_does(is_async):
-    ours, stock = (start(manager, is_async, blocks=4000, events=True) for manager in ("leases", None))
+    ours, stock = (start(manager, is_async, order="fcfs", blocks=4000, events=True) for manager in ("leases", None))
     for engine in (ours, stock):
         play(engine, seed=4)
         ask(engine, range(9))
@@ -327,6 +277,7 @@ def test_leases_announce_the_blocks_that_the_stock_cache_does(is_async):
     assert ours.events[-1] == stock.events[-1]
 
 
+@needs_leases
 @pytest.mark.parametrize("setup", ["plain", "priority"])
 def test_the_events_of_leases_add_up_to_what_is_cached(setup):
     engine = start("leases", events=True, **SETUPS[setup])

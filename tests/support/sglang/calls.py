@@ -13,7 +13,8 @@ from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, ReqToTokenPool
 from sglang.srt.mem_cache.registry import TreeCacheBuildContext, create_tree_cache
 from sglang.srt.runtime_context import get_memory
 
-from tests.support.sglang.engine import MODEL, publish, sampling
+from tests.support.sglang.engine import publish, sampling
+from tests.support.sglang.models import DENSE
 
 
 def build_context(flags, capacity=1024, page_size=1, device="cpu", **params):
@@ -24,7 +25,7 @@ def build_context(flags, capacity=1024, page_size=1, device="cpu", **params):
         allocator = TokenToKVPoolAllocator(capacity, torch.float32, device, kv, False)
     else:
         allocator = PagedTokenToKVPoolAllocator(capacity, page_size, torch.float32, device, kv, False)
-    rows = ReqToTokenPool(2, MODEL["max_position_embeddings"], device, False)
+    rows = ReqToTokenPool(2, DENSE.config["max_position_embeddings"], device, False)
     disabled, policy = get_memory().disable_radix_cache, get_memory().radix_eviction_policy
     return TreeCacheBuildContext(
         server_args=arguments,

@@ -4,12 +4,16 @@ import gc
 import json
 import tempfile
 from array import array
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
+
+import tests.support.sglang.cpu_kernels  # noqa: F401
+
+# isort: split
 from sglang.srt import runtime_context
 from sglang.srt.distributed.parallel_state import destroy_distributed_environment, destroy_model_parallel
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
@@ -24,19 +28,7 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.server_args import PortArgs, prepare_server_args
 
 from tests.support.sglang.flags import CPU_FLAGS
-
-VOCABULARY = 152_000
-# The model is built so that SGLang sizes its pools, and never run.
-MODEL = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "hidden_size": 8,
-    "intermediate_size": 8,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 1,
-    "vocab_size": VOCABULARY,
-    "max_position_embeddings": 131_072,
-}
+from tests.support.sglang.models import DENSE
 
 load_plugins()
 gc.freeze()  # or each scheduler's start would walk all of SGLang's modules several times
@@ -59,16 +51,17 @@ class Reply:
 
 
 @cache
-def model_folder():
+def _folder_with(config):
     folder = tempfile.TemporaryDirectory()
-    Path(folder.name, "config.json").write_text(json.dumps(MODEL))
+    Path(folder.name, "config.json").write_text(config)
     return folder
 
 
-def publish(flags):
-    """Make these launch flags the process's settings."""
-    flags = f"{CPU_FLAGS} --load-format dummy --skip-tokenizer-init --random-seed 0 --log-level error {flags}"
-    arguments = prepare_server_args(["--model-path", model_folder().name, *flags.split()])
+def publish(flags, model=DENSE, weights=None):
+    """Make these launch flags the process's settings. Without a folder of `weights`, the model only sizes the pools."""
+    source = [str(weights)] if weights else [_folder_with(json.dumps(model.config)).name, "--load-format", "dummy"]
+    flags = f"{CPU_FLAGS} --skip-tokenizer-init --random-seed 0 --log-level error {model.flags} {flags}"
+    arguments = prepare_server_args(["--model-path", *source, *flags.split()])
     runtime_context.publish(arguments, role="scheduler", ranks=runtime_context.SpawnRanks(world_rank=0, gpu_id=0))
     return arguments
 
@@ -87,12 +80,9 @@ class LocalScheduler(Scheduler):
 
     def init_ipc_channels(self, port_args):
         self.recv_from_tokenizer = self.load_snapshot_writer = None
-        self.ipc_channels = SchedulerIpcChannels(
-            recv_from_tokenizer=None,
-            send_to_tokenizer=self._sender,
-            send_to_detokenizer=self._sender,
-            send_metrics_from_scheduler=None,
-        )
+        channels = dict.fromkeys(channel.name for channel in fields(SchedulerIpcChannels))
+        channels |= {"send_to_tokenizer": self._sender, "send_to_detokenizer": self._sender}
+        self.ipc_channels = SchedulerIpcChannels(**channels)
 
     def init_request_receiver(self):
         self.request_receiver = SimpleNamespace(
@@ -104,17 +94,19 @@ class Engine:
     """One scheduler. Settings are global in SGLang, so only the engine made last may run.
 
     `forward(batch)` gives each request's next token. `after_step()` is called between the steps. `options` has what
-    the client sent with each request, by its id.
+    the client sent with each request, by its id. With `weights`, the real model runs instead.
     """
 
-    def __init__(self, flags):
+    def __init__(self, flags, model=DENSE, weights=None):
         destroy_model_parallel()
         destroy_distributed_environment()
-        self.scheduler = LocalScheduler(publish(flags), self._receive, self._send)
+        runtime_context.get_resources().expert_location_metadata = None  # which a model with experts has left
+        self.scheduler = LocalScheduler(publish(flags, model, weights), self._receive, self._send)
         self.cache = self.scheduler.tree_cache
         self.forward = lambda batch: [1] * len(batch.reqs)
         self.after_step = lambda: None
-        self.scheduler.tp_worker.forward_batch_generation = self._run_batch
+        if weights is None:
+            self.scheduler.tp_worker.forward_batch_generation = self._run_batch
         self._replies, self.options = [], {}
 
     def run(self, requests, *, at_once=1):
@@ -150,12 +142,21 @@ class Engine:
         elif isinstance(output, BatchTokenIDOutput):
             for index, rid in enumerate(output.rids):
                 reply = self._replies[int(rid)]
-                reply.answer += output.output_ids_flat[slice(*output.output_ids_offsets[index : index + 2])]
+                answer, reply.cached_tokens, reply.retractions = _progress(output, index)
+                reply.answer += answer
                 if reason := output.finished_reasons[index]:
-                    stats = output.request_stats[index]
-                    reply.cached_tokens, reply.retractions = stats.cached_tokens, stats.retraction_count
                     reply.aborted = reason["type"] == "abort"
                     del self._open[rid]
+
+
+def _progress(output, index):
+    """A request's new tokens, and at its end its cached tokens and retractions."""
+    if not hasattr(output, "output_ids_flat"):  # before 1.0
+        return output.output_ids[index], output.cached_tokens[index], output.retraction_counts[index]
+    answer = output.output_ids_flat[slice(*output.output_ids_offsets[index : index + 2])]
+    if not output.finished_reasons[index]:
+        return answer, 0, 0
+    return answer, output.request_stats[index].cached_tokens, output.request_stats[index].retraction_count
 
 
 def sampling(answer_len, **options):
@@ -165,7 +166,7 @@ def sampling(answer_len, **options):
 
 
 def tokenized(rid, request):
-    fields = dict.fromkeys(("input_text", "input_embeds", "mm_inputs", "token_type_ids", "token_ids_logprob"))
-    fields |= {"return_logprob": False, "logprob_start_len": -1, "top_logprobs_num": 0, "stream": False}
-    fields |= {"input_ids": array("q", request.prompt), "sampling_params": sampling(request.answer_len)}
-    return TokenizedGenerateReqInput(rid=rid, **fields | request.options)
+    parts = dict.fromkeys(("input_text", "input_embeds", "mm_inputs", "token_type_ids", "token_ids_logprob"))
+    parts |= {"return_logprob": False, "logprob_start_len": -1, "top_logprobs_num": 0, "stream": False}
+    parts |= {"input_ids": array("q", request.prompt), "sampling_params": sampling(request.answer_len)}
+    return TokenizedGenerateReqInput(rid=rid, **parts | request.options)

@@ -6,3 +6,8 @@ CPU_FLAGS = (
 )
 RADIXLIB = "--radix-cache-backend radixlib"
 ADAPTIVE = f"{RADIXLIB} --radix-eviction-policy adaptive"
+HOST_TIER = (
+    "--enable-hierarchical-cache --hicache-ratio 2 --hicache-io-backend direct --hicache-mem-layout page_first_direct"
+)
+# One of the settings that radixlib's backend leaves to the advisor. Without sessions it changes nothing else.
+ADVISOR = f"{RADIXLIB} --enable-streaming-session"

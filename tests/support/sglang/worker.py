@@ -1,11 +1,13 @@
 """A fake worker that checks every position it reads, and traffic to run on it."""
 
+import itertools
 import random
 import zlib
 
 import numpy as np
 
-from tests.support.sglang.engine import VOCABULARY, Request
+from tests.support.sglang.engine import Request
+from tests.support.sglang.models import VOCABULARY
 
 # Media ids. The first two agree in their low 32 bits, and the last two in their high ones.
 IMAGES = (2**62 + 5, 2**61 + 5, 2**61 + 6)
@@ -97,3 +99,19 @@ def traffic(count, *, seed=0, aborts=False):
             abort_after = rng.randint(1, 12) if aborts and rng.random() < 0.15 else None
             requests.append(Request(prompt, rng.choice((1, 2, 5, 9, 17)), options, abort_after))
     return requests[:count]
+
+
+def chats(count, *, block=16, seed=0):
+    """Most prompts are asked once, and a chat that has come back tends to come back again.
+
+    Each is whole blocks and one token more, so that the next turn repeats all that a window or a state was saved for.
+    """
+    rng, due, requests = random.Random(seed), {}, []
+    for now in range(count):
+        earlier = due.pop(now, [])
+        blocks = rng.randint(1, 2) if earlier else rng.randint(4, 12)
+        history = earlier + rng.choices(range(1, VOCABULARY), k=block * blocks)
+        requests.append(Request([*history, 0], 2))
+        if rng.random() < (0.9 if earlier else 0.15) and len(history) < 30 * block:
+            due[next(later for later in itertools.count(now + rng.randint(20, 60)) if later not in due)] = history
+    return requests

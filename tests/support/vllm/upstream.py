@@ -26,8 +26,10 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from radixlib import ConfigError
 from radixlib.integrations.vllm import RadixScheduler
 from radixlib.integrations.vllm._advisor import Advisor
+from radixlib.integrations.vllm._endings import Endings
 from radixlib.integrations.vllm._leases import BlockIds, LeaseManager
-from radixlib.integrations.vllm._support import Options, check_features, check_model
+from radixlib.integrations.vllm._options import Options
+from radixlib.integrations.vllm._support import check_features, check_groups
 
 FILES = [f"tests/v1/core/test_{name}.py" for name in ("scheduler", "async_scheduler", "prefix_caching")]
 MODEL = {"architectures": ["OPTForCausalLM"], "model_type": "opt", "max_position_embeddings": 2048}
@@ -68,7 +70,7 @@ class Plugin:
             with self.installing():
                 check_features(vllm_config, self.manager)
                 stock_init(scheduler, vllm_config, *args, **kwargs)
-                RadixScheduler._plug_in(scheduler, Options(manager=self.manager))
+                RadixScheduler._plug_in(scheduler, Options(manager=self.manager, order="fcfs"))
 
         monkeypatch.setattr(Scheduler, "__init__", init)
         if hasattr(request.module, "make_kv_cache_manager"):
@@ -77,13 +79,14 @@ class Plugin:
     def make_manager(self, *args, **kwargs):
         stock = KVCacheManager(*args, **kwargs)
         with self.installing():
-            check_model(stock)
+            check_groups(stock, self.manager)
         if self.manager == "advisor":
-            Advisor(stock, "adaptive")
+            if stock.enable_caching:
+                Advisor(stock, "adaptive", Endings())
             return stock
         if kwargs.get("use_eagle") or kwargs.get("num_hash_lookahead_tokens") or kwargs.get("dcp_world_size", 1) > 1:
             pytest.skip("refused")
-        return LeaseManager(stock, "adaptive")
+        return LeaseManager(stock, "adaptive", Endings())
 
     @contextmanager
     def installing(self):

@@ -5,7 +5,7 @@ or on how much text a token stands for, and a prompt of any length takes a few h
 """
 
 cimport cython
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int32_t, uint64_t
 
 from radixlib._core.kernels cimport digest_blocks
 from radixlib._core.spans cimport span_free, span_reserve
@@ -14,6 +14,7 @@ from radixlib.cache.eviction._adaptive.hazards cimport GROUPS, KINDS_PER_GROUP
 from radixlib.cache.eviction._adaptive.rival cimport (
     RivalPart,
     rival_drop,
+    rival_evict,
     rival_odds,
     rival_score,
     rival_split,
@@ -29,6 +30,7 @@ cdef enum:
     MEMORY = 5000          # the fewest requests over which evidence fades, while it serves well
     SHORTEST_MEMORY = 300  # and while it does not
     FIRST_DOUBTS = 700     # requests, after which the model begins to be trusted
+    HISTORY_FACTOR = 16    # the history covers this many times the most that the cache has held
     OFTEN = 16             # uses, beyond which the count tells nothing more
 
 # What the margin gains for each hit that LRU would have had, per hit that it would have missed.
@@ -60,7 +62,7 @@ cdef inline Py_ssize_t pages_in(Py_ssize_t segments) noexcept:
 @cython.final
 cdef class History:
     def __cinit__(self, Py_ssize_t page_size):
-        self.page_size = page_size
+        self.page_size, self.most_nodes = page_size, 64
         self.hazards, self.next_refit = Hazards(), 4
         self.tree = Tree(1)
         self.offset = self.tree.claim(sizeof(UseRecord))
@@ -70,34 +72,20 @@ cdef class History:
     def __dealloc__(self):
         span_free(&self.digests)
 
-    cdef Kinds record(self, object namespace, const uint32_t* words, Py_ssize_t pages, Py_ssize_t cached) except *:
-        digest(self, words, pages)
-        cdef Position reached = self.tree.descend(ROOT, namespace, self.digests.data, self.digests.length)
-        cdef NodeId known = cut(self, reached), end = known
-        if reached.depth < <int32_t>self.digests.length:
-            end = self.tree.add_leaf(known, namespace, self.digests.data + reached.depth,
-                                     self.digests.length - reached.depth)
-            self.pages += pages_of(self, end)
-            self.leaves.discard(known)
-        self.clock += 1
-        self.typical_pages += (pages - self.typical_pages) / min(self.clock, 1024)
+    cdef Kinds record(self, object namespace, const uint32_t* words, Py_ssize_t pages, Finding finding) except *:
+        self.scans.capacity = max(self.scans.capacity, finding.held, pages)
+        self.most_nodes = max(self.most_nodes, finding.nodes)
+        forget_beyond(self, HISTORY_FACTOR * self.scans.capacity, HISTORY_FACTOR * self.most_nodes)
+        rival_evict(&self.rival, self.tree, finding.held)
 
-        cdef Py_ssize_t known_pages = max(cached, pages_in(reached.depth))
-        if run_at(self, known).uses == 1:
-            add_first_return(&self.scans, pages_of(self, known), run_at(self, known).arrival)
-        add_new_pages(&self.scans, pages - known_pages)
-        if end != known:
-            run_at(self, end).arrival = self.scans.new_pages
-        cdef Py_ssize_t lru_hit = renew_path(self, end, traits_of(self, known, pages - known_pages))
-        # A lease never hits its prompt's last page, so that counts for neither side.
-        cdef Py_ssize_t compared = min(pages_in(reached.depth), pages - 1)
-        rival_score(&self.rival, min(cached, compared) - min(lru_hit, compared), pages)
-        if end != ROOT and self.tree.at(end).first_child == NO_NODE:
-            self.leaves.put(end, self.clock, 0)
-        learn(self)
-        self.cursor = known
-        cdef int fresh = run_at(self, end).kind if end != ROOT else 0
-        return Kinds(known_pages, run_at(self, known).kind if known != ROOT else fresh, fresh, 0, self.clock, end)
+        cdef uint64_t tail = digest(self, words, pages)
+        cdef Position reached = self.tree.descend(ROOT, namespace, self.digests.data, self.digests.length)
+        cdef OpenTurn* turn = same_prompt(self, reached, pages, tail, finding.overlapping)
+        if turn != NULL:
+            return turn.kinds
+        turn = &self.open_turns[(self.clock + 1) % SAMPLE_SPAN]
+        turn[0] = OpenTurn(count_request(self, namespace, reached, pages, finding.cached), tail)
+        return turn.kinds
 
     cdef int kind_at(self, Py_ssize_t depth, int deepest) noexcept:
         if self.cursor == ROOT:
@@ -106,8 +94,17 @@ cdef class History:
             self.cursor = self.tree.at(self.cursor).parent
         return run_at(self, self.cursor).kind
 
+    cdef Py_ssize_t start_of_kind(self) noexcept:
+        cdef NodeId node = self.cursor
+        while node != ROOT and run_at(self, node).kind == run_at(self, self.cursor).kind:
+            node = self.tree.at(node).parent
+        return pages_in(self.tree.at(node).depth)
+
     cdef void ended(self, Kinds kinds, int ending) noexcept:
         cdef NodeId node = kinds.remembered
+        cdef OpenTurn* turn = &self.open_turns[kinds.request % SAMPLE_SPAN]
+        if turn.kinds.request == kinds.request:
+            turn.kinds.remembered = ROOT
         # Stop where a later request has been, or the path has been forgotten.
         while node != ROOT and self.tree.at(node).serial and <uint32_t>run_at(self, node).used_at == kinds.request:
             run_at(self, node).ending = ending
@@ -117,19 +114,6 @@ cdef class History:
         """It narrows as evidence comes in, and widens while LRU would do better."""
         cdef double doubt = FIRST_DOUBTS / <double>(self.clock + 1)
         return 1 + max(min(2.0, doubt * doubt), CAUTION * rival_odds(&self.rival))
-
-    cdef void forget_beyond(self, Py_ssize_t pages, Py_ssize_t nodes) noexcept:
-        cdef NodeId leaf, parent
-        while self.pages > pages or self.tree.node_count > nodes:
-            leaf = self.leaves.first()
-            parent = self.tree.at(leaf).parent
-            book_wait(self, run_at(self, leaf))
-            self.pages -= pages_of(self, leaf)
-            self.leaves.discard(leaf)
-            rival_drop(&self.rival, self.tree, leaf)
-            self.tree.trim(leaf, self.tree.at(leaf).length)
-            if parent != ROOT and self.tree.at(parent).first_child == NO_NODE:
-                self.leaves.put(parent, run_at(self, parent).used_at, 0)
 
     cdef size_t bytes_used(self) noexcept:
         return self.tree.bytes_used()
@@ -144,7 +128,64 @@ cdef inline Py_ssize_t pages_of(History history, NodeId node) noexcept:
     return pages_in(record.depth) - pages_in(record.depth - record.length)
 
 
-cdef int digest(History history, const uint32_t* words, Py_ssize_t pages) except -1:
+cdef Kinds count_request(
+    History history, object namespace, Position reached, Py_ssize_t pages, Py_ssize_t cached
+) except *:
+    cdef NodeId known = cut(history, reached), end = known
+    if reached.depth < <int32_t>history.digests.length:
+        end = history.tree.add_leaf(known, namespace, history.digests.data + reached.depth,
+                                    history.digests.length - reached.depth)
+        history.pages += pages_of(history, end)
+        history.leaves.discard(known)
+    history.clock += 1
+    history.typical_pages += (pages - history.typical_pages) / min(history.clock, 1024)
+
+    cdef Py_ssize_t known_pages = max(cached, pages_in(reached.depth))
+    if run_at(history, known).uses == 1:
+        add_first_return(&history.scans, pages_of(history, known), run_at(history, known).arrival)
+    add_new_pages(&history.scans, pages - known_pages)
+    if end != known:
+        run_at(history, end).arrival = history.scans.new_pages
+    cdef Py_ssize_t lru_hit = renew_path(history, end, traits_of(history, known, pages - known_pages))
+    # A lease never hits its prompt's last page, so that counts for neither side.
+    cdef Py_ssize_t compared = min(pages_in(reached.depth), pages - 1)
+    rival_score(&history.rival, min(cached, compared) - min(lru_hit, compared), pages)
+    if end != ROOT and history.tree.at(end).first_child == NO_NODE:
+        history.leaves.put(end, history.clock, 0)
+    learn(history)
+    history.cursor = known
+    cdef int fresh = run_at(history, end).kind if end != ROOT else 0
+    cdef int deepest_known = run_at(history, known).kind if known != ROOT else fresh
+    return Kinds(known_pages, deepest_known, fresh, 0, history.clock, end, pages)
+
+
+cdef OpenTurn* same_prompt(History history, Position reached, Py_ssize_t pages, uint64_t tail, int among) noexcept:
+    cdef OpenTurn* turn
+    cdef int64_t request
+    if reached.node != ROOT and reached.depth == <int32_t>history.digests.length:
+        for request in range(history.clock, max(0, history.clock - among), -1):
+            turn = &history.open_turns[request % SAMPLE_SPAN]
+            if turn.kinds.remembered == reached.node and turn.kinds.asked == pages and turn.tail == tail:
+                return turn
+    return NULL
+
+
+cdef void forget_beyond(History history, Py_ssize_t pages, Py_ssize_t nodes) noexcept:
+    cdef NodeId leaf, parent
+    while history.pages > pages or history.tree.node_count > nodes:
+        leaf = history.leaves.first()
+        parent = history.tree.at(leaf).parent
+        book_wait(history, run_at(history, leaf))
+        history.pages -= pages_of(history, leaf)
+        history.leaves.discard(leaf)
+        rival_drop(&history.rival, history.tree, leaf)
+        history.tree.trim(leaf, history.tree.at(leaf).length)
+        if parent != ROOT and history.tree.at(parent).first_child == NO_NODE:
+            history.leaves.put(parent, run_at(history, parent).used_at, 0)
+
+
+cdef uint64_t digest(History history, const uint32_t* words, Py_ssize_t pages) except? 0:
+    """Fills in `history.digests`, and returns a digest of the pages that are left over."""
     cdef uint64_t digests[2 * SEGMENTS]
     cdef Py_ssize_t i, segment = 1, count = min(pages, 2 * SEGMENTS)
     cdef Span* out = &history.digests
@@ -163,7 +204,10 @@ cdef int digest(History history, const uint32_t* words, Py_ssize_t pages) except
         pages -= count * segment
         segment *= 2
         count = min(pages // segment, SEGMENTS)
-    return 0
+    if not pages:
+        return 1
+    digest_blocks(words, 4 * pages * history.page_size, 1, digests)
+    return digests[0]
 
 
 cdef NodeId cut(History history, Position position) except -1:

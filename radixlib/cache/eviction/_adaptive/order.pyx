@@ -12,15 +12,14 @@ from radixlib._core.kernels cimport digest_blocks, mix
 from radixlib._core.tree cimport NO_NODE, ROOT, NodeId, Tree, TreeNode
 from radixlib.cache._store.store cimport CacheNode, Order, Outcome, Store, Tier, expect, store_of
 from radixlib.cache.eviction._adaptive.hazards cimport ENDINGS, FIRST_USE_KINDS, KINDS, bin_of, ending_of, start_of
-from radixlib.cache.eviction._adaptive.history cimport History, Kinds
-from radixlib.cache.eviction._adaptive.rival cimport rival_evict
+from radixlib.cache.eviction._adaptive.history cimport SAMPLE_SPAN, Finding, History, Kinds, kind_at
 from radixlib.cache.eviction._adaptive.scan_detector cimport ScanDetector, add_new_pages, had_its_chance, is_scan
 
 
 cdef enum:
-    EXPECTED = 4096      # requests that can be between their match and their insert
+    EXPECTED = 4096  # requests that can be between their match and their insert
     CLASSES = KINDS * ENDINGS
-    HISTORY_FACTOR = 16  # the history covers this many times the most that the cache has held
+    LONGEST_WALK = 32  # nodes, along a path without forks
 
 
 # Pairing heaps whose links live in the nodes' records, so that any number of them cost no memory of their own and
@@ -62,10 +61,6 @@ cdef struct LeafClass:
     int number
 
 
-cdef inline int kind_at(Kinds kinds, Py_ssize_t depth) noexcept:
-    return kinds.known if depth <= kinds.known_until else kinds.fresh
-
-
 cdef inline void nominate(Contender* contender, NodeId node) noexcept:
     if node != contender.node:
         contender.node, contender.valid_until = node, 0
@@ -84,37 +79,40 @@ cdef class AdaptiveOrder(Order):
     cdef int class_count
     cdef uint16_t places[CLASSES]    # in `classes`, plus one; 0 without leaves
     cdef Expectation expectations[EXPECTED]
-    cdef Py_ssize_t most_nodes
 
     cdef int attach(self, Store store) except -1:
         Order.attach(self, store)
         self.offset = self.tree.claim(sizeof(AdaptivePart))
         self.history = History(store.page_size)
+        self.savings_drift = True
         return 0
 
     cdef inline AdaptivePart* part(self, NodeId node) noexcept:
         return <AdaptivePart*>self.tree.claimed(node, self.offset)
 
-    cdef void requested(self, NodeId end, object namespace, const uint32_t* words, Py_ssize_t pages) noexcept:
+    cdef void requested(
+        self, NodeId end, Py_ssize_t cached, object namespace, const uint32_t* words, Py_ssize_t pages
+    ) noexcept:
         cdef Py_ssize_t depth = self.tree.at(end).depth
-        cdef ScanDetector* scans = &self.history.scans
+        cdef int64_t clock = self.history.clock
+        # Not every caller says when a turn ends, but one that runs has its prefix locked, if it has any.
+        cdef int overlapping = 1 if end == ROOT else SAMPLE_SPAN if store_of(self).at(end).pins else 0
+        cdef Finding finding = Finding(cached, store_of(self).device_pages, self.tree.node_count, overlapping)
         cdef uint64_t first_page
         cdef Kinds kinds
         cdef int kind
-        scans.capacity = max(scans.capacity, store_of(self).device_pages, pages)
-        self.most_nodes = max(self.most_nodes, self.tree.node_count, 64)
-        self.history.forget_beyond(HISTORY_FACTOR * scans.capacity, HISTORY_FACTOR * self.most_nodes)
-        rival_evict(&self.history.rival, self.history.tree, store_of(self).device_pages)
         try:
-            kinds = self.history.record(namespace, words, pages, depth)
+            kinds = self.history.record(namespace, words, pages, finding)
         except MemoryError:  # one request goes unobserved
             return
         if pages > depth:
             first_page = self.name_page(words + depth * self.tree.width, depth)
             self.expectations[first_page % EXPECTED] = Expectation(first_page, kinds)
+        if self.history.clock == clock:  # a further sample
+            return
         while end != ROOT:
             kind = self.history.kind_at(self.tree.at(end).depth, kinds.known)
-            self.part(end).kinds = Kinds(0, kind, kind, 0, kinds.request, kinds.remembered)
+            self.part(end).kinds = Kinds(0, kind, kind, 0, kinds.request, kinds.remembered, pages)
             self.part(end).used_at = self.history.clock
             end = self.tree.at(end).parent
 
@@ -246,6 +244,41 @@ cdef class AdaptiveOrder(Order):
         cdef TreeNode* record = self.tree.at(victim)
         cdef Py_ssize_t fresh = record.depth - self.part(victim).kinds.known_until
         return fresh if 0 < fresh < record.length else record.length
+
+    cdef int64_t saving(self, NodeId end, bint may_be_superseded) noexcept:
+        cdef AdaptivePart* part = self.part(end)
+        cdef Py_ssize_t depth = self.tree.at(end).depth
+        if may_be_superseded and self.is_superseded(end):
+            return 0
+        cdef int64_t age = self.history.clock - part.used_at
+        cdef double worth = self.history.hazards.worth(kind_at(part.kinds, depth), part.kinds.ending, age)
+        return 1 + <int64_t>(min(worth * self.pages_since_fork(end), 1e6) * 1e12)
+
+    cdef bint is_superseded(self, NodeId node) noexcept:
+        """Whether all that passes here goes on to a later place to resume from, within a prompt.
+
+        One at the end of an answer does not count, since the next turn need not repeat the answer.
+        """
+        cdef Py_ssize_t asked = self.part(node).kinds.asked
+        for _ in range(LONGEST_WALK):
+            node = self.tree.only_child(node)
+            if node == NO_NODE or self.tree.at(node).depth > asked:
+                return False
+            if store_of(self).ends_match(node, self.tree.at(node).length):
+                return True
+        return False
+
+    cdef Py_ssize_t pages_since_fork(self, NodeId end) noexcept:
+        """What is computed again without this place to resume from, since a fork is likely to be one."""
+        cdef NodeId above = self.tree.at(end).parent
+        for _ in range(LONGEST_WALK):
+            if above == ROOT or self.tree.only_child(above) == NO_NODE:
+                return self.tree.at(end).depth - self.tree.at(above).depth
+            above = self.tree.at(above).parent
+        return self.tree.at(end).depth
+
+    cdef object gain(self):
+        return self.history.rival.lead
 
     cdef void clearing(self) noexcept:
         self.class_count = 0

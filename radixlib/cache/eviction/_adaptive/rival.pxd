@@ -24,6 +24,7 @@ cdef struct Rival:
     double won    # recent hits that LRU would have missed, in pages
     double lost   # and the reverse
     double asked  # recent pages of all requests
+    int64_t lead  # all that was ever won, less all that was lost
 
 
 cdef inline RivalPart* rival_part(const Rival* rival, Tree tree, NodeId node) noexcept:
@@ -82,6 +83,7 @@ cdef inline void rival_score(Rival* rival, Py_ssize_t lead, Py_ssize_t pages) no
     rival.won = decay * rival.won + max(0, lead)
     rival.lost = decay * rival.lost + max(0, -lead)
     rival.asked = decay * rival.asked + pages
+    rival.lead += lead
 
 
 cdef inline double rival_odds(const Rival* rival) noexcept:
