@@ -23,9 +23,14 @@ class Advice:
         try:
             return function(*args, **kwargs)
         except Exception:
+            self.fail()
+            return None
+
+    def fail(self) -> None:
+        """Call it while the error is being handled."""
+        if not self.has_failed:
             self.has_failed = True
             self._logger.exception("radixlib failed, and leaves %s to the engine from now on", self._subject)
-            return None
 
     def before(self, owner: Any, method: str, function: Callable[[Any], object]) -> None:
         """Have `function` see the first argument of each call of the engine's method, before the method does."""

@@ -7,10 +7,21 @@ from dataclasses import dataclass, field
 import vllm
 
 from benchmarks.harness.measure import machine
-from tests.support.vllm.schedulers import hasher_for, make_config, make_request, make_scheduler, model_output
+from tests.support.vllm.schedulers import (
+    FULL,
+    STATE,
+    Group,
+    hasher_for,
+    make_config,
+    make_request,
+    make_scheduler,
+    model_output,
+)
 
-LONGEST = 2**17
+LONGEST = 2**18
 STOCK, ADVISOR, LEASES = None, {"manager": "advisor"}, {"manager": "leases"}
+# The KV groups of models like Llama, gpt-oss and Qwen3.5.
+LAYOUTS = {"Dense": (FULL,), "Window": (Group("window", 128), FULL), "Recurrent": (STATE, STATE, STATE, FULL)}
 
 
 @dataclass
@@ -26,16 +37,18 @@ class Engine:
     unreported: deque = field(default_factory=deque)
 
     @classmethod
-    def start(cls, options, capacity, block_size, *, hashing=False, **scheduling) -> "Engine":
+    def start(cls, options, capacity, block_size, *, layout="Dense", retention=0, hashing=False, **scheduling):
+        """`capacity` is in tokens of one KV group. All groups draw on it."""
         blocks = capacity // block_size + 1
         scheduling.setdefault("watermark", 0.0)
         config = make_config(options, blocks=blocks, block_size=block_size, max_len=LONGEST, scheduling=scheduling)
-        scheduler = make_scheduler(config)
+        scheduler = make_scheduler(config, LAYOUTS[layout], retention=retention)
         if hashing:
             scheduler.skips_block_hashes = False
         return cls(scheduler, hasher_for(scheduler))
 
     def add(self, name: int, prompt: list[int], answer_len: int) -> None:
+        assert len(prompt) + answer_len < LONGEST, "the scheduler would wait for ever"
         start = time.process_time()
         self.scheduler.add_request(make_request(name, prompt, max(answer_len, 1), self.hasher))
         self.seconds += time.process_time() - start
@@ -59,15 +72,31 @@ class Engine:
             self.seconds += time.process_time() - start
         return output, sampled
 
-    def feed(self, name: int, prompt: list[int], answer_len: int) -> None:
-        """Adds a request, and runs until the queue is short again. So the engine never lacks work."""
+    def feed(self, name: int, prompt: list[int], answer_len: int, waiting: int = 16) -> None:
+        """Adds a request, and runs until only so many wait. So the engine never lacks work."""
         self.add(name, prompt, answer_len)
-        while len(self.scheduler.waiting) > 16:
+        while len(self.scheduler.waiting) > waiting:
             self.step()
 
     def drain(self) -> None:
         while self.scheduler.has_unfinished_requests():
             self.step()
+
+
+def hash_prompts_once(engines: list[Engine]) -> None:
+    """The engines get each request in turn, so the hashes of the last prompt serve them all."""
+    stock_hasher, last = engines[0].hasher, {}
+
+    def hasher(request):
+        if request.num_output_tokens:
+            return stock_hasher(request)
+        if request.request_id not in last:
+            last.clear()
+            last[request.request_id] = stock_hasher(request)
+        return list(last[request.request_id])
+
+    for engine in engines:
+        engine.hasher = engine.hasher and hasher
 
 
 def conditions() -> str:

@@ -3,11 +3,12 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.engines.inside_vllm.engine import ADVISOR, LEASES, STOCK, Engine, conditions, missed
+from benchmarks.engines.inside_vllm.engine import ADVISOR, LAYOUTS, LEASES, STOCK, Engine, conditions, missed
 from benchmarks.harness.report import LiveTable, figure
 from radixlib.replay import Trace
 
@@ -25,19 +26,20 @@ FULL, SMALL = Size(4 * 10**6, 700, 160), Size(10**6, 140, 64)
 
 
 @contextmanager
-def busy_engine(size: Size, options, hashing: bool) -> Iterator[Engine]:
+def busy_engine(size: Size, options, hashing: bool, layout: str = "Dense") -> Iterator[Engine]:
     scheduling = {"max_num_seqs": BATCH, "max_num_batched_tokens": 8192, "async_scheduling": True}
-    engine = Engine.start(options, size.capacity, 16, hashing=hashing, **scheduling)
+    block = 512 if layout == "Recurrent" else 16  # vLLM makes a block as large as a state
+    engine = Engine.start(options, size.capacity, block, layout=layout, hashing=hashing, **scheduling)
     gc.collect()
     gc.freeze()  # as vLLM does once it has started
     yield engine
     gc.unfreeze()
 
 
-def ms_per_request(trace: Trace, size: Size, options, hashing: bool) -> float:
-    with busy_engine(size, options, hashing) as engine:
+def ms_per_request(trace: Trace, size: Size, options, hashing: bool, layout: str = "Dense", waiting: int = 16) -> float:
+    with busy_engine(size, options, hashing, layout) as engine:
         for index in range(size.requests):
-            engine.feed(index, trace.tokens(index).tolist(), int(trace.output_lengths[index]))
+            engine.feed(index, trace.tokens(index).tolist(), int(trace.output_lengths[index]), waiting)
         engine.drain()
     return 1e3 * engine.seconds / size.requests
 
@@ -61,6 +63,12 @@ COMPARISONS = {
         ("A request, `leases` with hashing left on", LEASES, True, 1.4),
         ("A request, `advisor`", ADVISOR, True, 0.8),
     ],
+    **{
+        partial(ms_per_request, layout=layout, waiting=500): [
+            (f"The same with 500 waiting, {layout.lower()} model", ADVISOR, True, 0.8)
+        ]
+        for layout in LAYOUTS
+    },
     ms_per_decode_step: [
         (f"A decode step of {BATCH} requests, `leases`", LEASES, False, 1.5),
         (f"A decode step of {BATCH} requests, `advisor`", ADVISOR, True, 0.8),

@@ -15,7 +15,7 @@ from radixlib import ReturnModel, Visit
 from radixlib.integrations._advice import Advice
 from radixlib.integrations._gain_log import GainLog
 from radixlib.integrations.sglang._endings import Endings
-from radixlib.integrations.sglang._ranks import WORDS, Ranks, Stamp, stamp_of
+from radixlib.integrations.sglang._ranks import STAMP, WORDS, Ranks, Stamp, stamp_of
 from radixlib.integrations.sglang._support import logger, misfit, unadvisable
 
 # SGLang ranks every leaf for each eviction. Beyond this many, one eviction makes room for several requests.
@@ -35,14 +35,14 @@ class Advisor:
         self._endings = Endings(tokenizer)
         self._gain_log = GainLog(logger, lambda: self.model.gain_tokens // WORDS)
         self._visits: WeakKeyDictionary[Any, Visit] = WeakKeyDictionary()
-        self._inserted: Any = None  # the last key
         try:
             self._ranks = Ranks(cache, self.model, self.advice, getattr(params, "swa_gates_prefix_match", True))
+            allocator = cache.token_to_kv_pool_allocator
+            self._free_tokens = getattr(allocator, "full_available_size", allocator.available_size)
             self._held_tokens()
         except AttributeError as error:
             raise misfit(str(error)) from None
         self.advice.before(cache, "maybe_hand_to_session", self._admit)  # SGLang's only call on admission
-        self.advice.before(cache, "insert", lambda params: setattr(self, "_inserted", params.key))
         self.advice.after(cache, "checkpoint", self._stamp_new_nodes)
         self._stock_split_node, self._core._split_node = self._core._split_node, self._split_node
 
@@ -50,7 +50,7 @@ class Advisor:
         if req in self._visits:  # a later chunk, or back from a retraction
             return
         path = self._path_to(req.last_node)
-        hit = path[0][1] if path else 0
+        hit = path[-1][1] if path else 0
         # Where only a window or a state is missing, LRU would have done no better.
         cached = max(hit, req.swa_branching_seqlen or 0, req.mamba_branching_seqlen or 0)
         words = np.asarray(req.origin_input_ids, np.int64).view(np.uint32)
@@ -63,21 +63,15 @@ class Advisor:
         )
         self._stamp(path, visit)
         self._gain_log.count(len(req.origin_input_ids))
-        if self._ranks.has_evicted and len(self._core.evictable_device_leaves) > _MANY_LEAVES:
+        self._ranks.advance(visit)
+        has_many_leaves = len(self._core.evictable_device_leaves) > _MANY_LEAVES
+        if has_many_leaves and self._free_tokens() < 2 * (len(req.origin_input_ids) - hit):  # for the next one like it
             self._cache.evict(EvictParams(num_tokens=int(self._cache.full_evictable_size() * _AHEAD)))
-        self._ranks.count_request()
 
     def _stamp_new_nodes(self, req: Any) -> None:
-        key, self._inserted = self._inserted, None
         if (visit := self._visits.get(req)) is None:
             return
-        path, known = self._path_to(req.last_node), visit.known_len // WORDS
-        # SGLang evicts whole leaves. Without windows or states, the part that has come back before is worth its own.
-        is_mixed = any(end - len(node.key) < known < end and stamp_of(node) is None for node, end in path)
-        if is_mixed and key is not None and not self._ranks.has_checkpoints:
-            self._cache.touch_prefix(key[:known])
-            path = self._path_to(req.last_node)
-        self._stamp(path, visit)
+        self._stamp(self._path_to(req.last_node, since=visit), visit)
         outcome, answer_len = self._endings.of(req)
         if answer_len is not None:
             self.model.end(visit, outcome, answer_len=answer_len)
@@ -89,20 +83,18 @@ class Advisor:
 
     def _stamp(self, path: list[tuple[Any, int]], visit: Visit) -> None:
         for node, end in path:
-            if (stamp := stamp_of(node)) is None or stamp.visit.number < visit.number:
-                node.radixlib_stamp = Stamp(visit, WORDS * end)
+            setattr(node, STAMP, Stamp(visit, WORDS * end))
 
-    def _path_to(self, node_id: int) -> list[tuple[Any, int]]:
-        """Each node with the tokens up to its end, the deepest first."""
-        nodes, node = [], self._core.node_by_id(node_id)
+    def _path_to(self, node_id: int, since: Visit | None = None) -> list[tuple[Any, int]]:
+        """Each node with the tokens up to its end, below the last one that `since` or a later request has used."""
+        nodes, node, end = [], self._core.node_by_id(node_id), 0
         while node.parent is not None:
+            if since is not None and (stamp := stamp_of(node)) is not None and stamp.visit.number >= since.number:
+                end = stamp.length // WORDS
+                break
             nodes.append(node)
             node = node.parent
-        path, end = [], 0
-        for node in reversed(nodes):
-            end += len(node.key)
-            path.append((node, end))
-        return path[::-1]
+        return [(node, end := end + len(node.key)) for node in reversed(nodes)]
 
     def _held_tokens(self) -> int:
         """The room in which LRU is the rival: the device's or the host's, whichever holds more."""
@@ -116,4 +108,4 @@ class Advisor:
 
 def _stamp_upper_half(lower: Any) -> None:
     if (stamp := stamp_of(lower)) is not None:
-        lower.parent.radixlib_stamp = Stamp(stamp.visit, stamp.length - WORDS * len(lower.key))
+        setattr(lower.parent, STAMP, Stamp(stamp.visit, stamp.length - WORDS * len(lower.key)))

@@ -21,8 +21,6 @@ _TOUCH_POINTS = {
     "mem_cache.unified_radix_cache:UnifiedRadixCache": (
         "maybe_hand_to_session",
         "checkpoint",
-        "insert",
-        "touch_prefix",
         "evict",
         "full_evictable_size",
         "full_protected_size",

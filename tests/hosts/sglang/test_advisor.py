@@ -5,16 +5,14 @@ import random
 from logging.handlers import BufferingHandler
 
 import pytest
-import torch
 
 from radixlib import ReturnModel
-from tests.support.sglang.engine import Engine, Request, sampling
+from tests.support.sglang.engine import Engine, Request, as_on_a_gpu, sampling
 from tests.support.sglang.flags import ADVISOR, HOST_TIER, RADIXLIB
 from tests.support.sglang.models import DENSE, GPT_OSS, QWEN3_5
 from tests.support.sglang.worker import CheckingWorker, answer_to, chats, traffic
 
 # isort: split
-from sglang.srt.arg_groups import mamba_hook
 from sglang.srt.managers import scheduler
 from sglang.srt.mem_cache.evict_policy import LRUStrategy
 
@@ -33,12 +31,8 @@ TIGHT = "--context-length 256 --chunked-prefill-size 32 --max-running-requests 6
 
 
 @pytest.fixture(autouse=True)
-def as_on_a_gpu(monkeypatch):
-    """There, states are saved at the ends of pages. The fake worker needs no kernel for that."""
-    monkeypatch.setattr(mamba_hook, "_platform_supports_mamba_cache_extra_buffer", lambda: True, raising=False)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
-    new_tensor = torch.tensor
-    monkeypatch.setattr(torch, "tensor", lambda *values, pin_memory=False, **options: new_tensor(*values, **options))
+def gpu_paths(monkeypatch):
+    as_on_a_gpu(monkeypatch)
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ import tests.support.sglang.cpu_kernels  # noqa: F401
 
 # isort: split
 from sglang.srt import runtime_context
+from sglang.srt.arg_groups import mamba_hook
 from sglang.srt.distributed.parallel_state import destroy_distributed_environment, destroy_model_parallel
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.managers.io_struct import AbortReq, BatchTokenIDOutput, TokenizedGenerateReqInput
@@ -69,6 +70,14 @@ def publish(flags, model=DENSE, weights=None):
 def change_cache_params(monkeypatch, **changes):
     """Build the next caches with settings that the flags cannot give without a real model, such as EAGLE's keys."""
     monkeypatch.setattr(kv_cache_builder, "CacheInitParams", lambda **params: CacheInitParams(**params | changes))
+
+
+def as_on_a_gpu(monkeypatch):
+    """There, states are saved at the ends of pages. The fake worker needs no kernel for that."""
+    monkeypatch.setattr(mamba_hook, "_platform_supports_mamba_cache_extra_buffer", lambda: True, raising=False)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    new_tensor = torch.tensor
+    monkeypatch.setattr(torch, "tensor", lambda *values, pin_memory=False, **options: new_tensor(*values, **options))
 
 
 class LocalScheduler(Scheduler):
