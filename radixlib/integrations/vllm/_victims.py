@@ -75,6 +75,7 @@ class Victims:
 
     def _take(self, taken: list[Any], count: int) -> None:
         spare, remove = self._spare, self._queue.remove
+        blocks: list[Any] | None
         while len(taken) < count:
             if spare:
                 block, key = spare.popitem(last=False)[1]
