@@ -61,6 +61,8 @@ def add_fleet_options(command: argparse.ArgumentParser, *, workers: str, decode_
     group.add_argument(
         "--speedup", action=Gather, type=speedups, default="1", metavar="X,...", help="make arrivals X times as fast"
     )
+    share = one(units.parse_share)
+    group.add_argument("--streamed", type=share, default=1, metavar="SHARE", help="of the answers (default: 100%%)")
     group.add_argument("--closed-loop", action="store_true", help="a turn arrives its think time after the last answer")
     group.add_argument("--sessions", type=count, metavar="N", help="draw this many conversations from the trace")
     group.add_argument("--session-rate", type=one(units.parse_number), metavar="PER_SECOND", help="at which they start")
@@ -90,7 +92,7 @@ def load_traffic(options: argparse.Namespace) -> Trace:
 
 def fixed_arguments(options: argparse.Namespace) -> dict[str, Any]:
     """Those arguments of `simulate` that are the same in every run."""
-    plain = ("config", "seed", "closed_loop", "events", "queue", "target")
+    plain = ("config", "seed", "closed_loop", "events", "queue", "streamed", "target")
     return {name: getattr(options, name) for name in plain} | {"hardware": hardware_of(options)}
 
 

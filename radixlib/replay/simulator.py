@@ -3,9 +3,10 @@
 import os
 from functools import partial
 
+import numpy as np
+
 from radixlib import ConfigError, EvictionSpec, Route, RoutingPolicySpec
 from radixlib._core.arguments import check_flag, check_int, check_number
-from radixlib._specs import unknown_name
 from radixlib.replay._common.runs import Progress, check_capacity, is_optimal, label_of, warmup_requests
 from radixlib.replay._simulation.arrivals import Arrivals
 from radixlib.replay._simulation.engine import ENGINES, Engine, RoutedJob
@@ -40,6 +41,7 @@ def simulate(
     routers: int = 1,
     target: Target | None = None,
     order: str = "fcfs",
+    streamed: float = 1,
 ) -> SimulationResult:
     """Serve `trace` with `workers` (default 8) workers of `capacity` (default: the hardware's) tokens each.
 
@@ -51,7 +53,8 @@ def simulate(
     arrives its think time after the answer before it. Each worker that prefills has a host tier of `host_capacity`
     tokens. With `events`, the router follows the workers' KV events; with `queue`, requests wait in a `RouteQueue`.
     `routers` replicas share the requests, and tell each other of them. `target` is for the result's `within_target`.
-    `order` is the engines' order of work: `"fcfs"`, or `"least_work"` as in a `WorkQueue`.
+    `order` is the engines' order of work: `"fcfs"`, or `"least_work"` as in a `WorkQueue`. `streamed` is the share
+    of the answers that are streamed; the router hears of the others only when they end.
     `warmup` and `progress` are as for `curve`. The same arguments give the same result.
     """
     check_trace(trace)
@@ -62,7 +65,7 @@ def simulate(
     if not isinstance(target, Target | None):
         raise TypeError(f"target must be a Target, not {target!r}")
     if not isinstance(order, str) or order not in ENGINES:
-        raise unknown_name("order", order, ENGINES)
+        raise ConfigError(f"unknown order {order!r}; it must be {' or '.join(ENGINES)}")
     if host_capacity := check_int(host_capacity, "host_capacity", 0):
         check_capacity(trace, host_capacity, "host capacity")
     routers = check_int(routers, "routers", 1, MAX_ROUTERS)
@@ -79,6 +82,7 @@ def simulate(
         fleet,
         eviction=eviction,
         order=order,
+        streamed=check_number(streamed, "streamed", 0, 1),
         host_capacity=host_capacity,
         events=check_flag(events, "events"),
         queue=check_flag(queue, "queue"),
@@ -114,6 +118,7 @@ class _Simulation:
         *,
         eviction: EvictionSpec,
         order: str,
+        streamed: float,
         host_capacity: int,
         events: bool,
         queue: bool,
@@ -131,7 +136,15 @@ class _Simulation:
         )
         replicas = fleet.new_routers(routers, seed, timeline.clock, remembered=0 if events else host_capacity)
         self.policy = fleet.policy_label(replicas[0])
-        new_proxy = partial(Proxy, model=fleet.model, queue=queue, send=self._send, refuse=self._arrivals.answered)
+        is_streamed = (np.random.default_rng(seed).random(len(trace)) < streamed).tolist()
+        new_proxy = partial(
+            Proxy,
+            model=fleet.model,
+            queue=queue,
+            is_streamed=is_streamed,
+            send=self._send,
+            refuse=self._arrivals.answered,
+        )
         self._proxies = Proxies([new_proxy(trace, timeline, router) for router in replicas], seed)
 
         # More room than all requests together could take changes nothing, and could pass the limit on slots.

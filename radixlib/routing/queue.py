@@ -9,7 +9,7 @@ from typing import Any, Literal, NoReturn
 
 from sortedcontainers import SortedKeyList
 
-from radixlib._core.arguments import brief, check_int, check_number
+from radixlib._core.arguments import brief, check_flag, check_int, check_number
 from radixlib._core.ids import token_array
 from radixlib._types import Namespace, Tokens
 from radixlib.errors import CapacityError, NoWorkerError
@@ -35,9 +35,21 @@ MAX_PASSED = 64
 class Ticket:
     """A request's place in a `RouteQueue`. It comes from `put`, and comes back from `poll` with a route or an error."""
 
-    __slots__ = ("_arrived", "_line", "_queue", "_rank", "_request", "_turn", "error", "route", "tag", "waited")
+    __slots__ = (
+        "_arrived",
+        "_line",
+        "_queue",
+        "_rank",
+        "_request",
+        "_streamed",
+        "_turn",
+        "error",
+        "route",
+        "tag",
+        "waited",
+    )
 
-    def __init__(self, queue: "RouteQueue", request: dict[str, Any], turn: Turn, tag: Any) -> None:
+    def __init__(self, queue: "RouteQueue", request: dict[str, Any], turn: Turn, tag: Any, streamed: bool) -> None:
         self.tag = tag
         """Whatever the caller gave to `put`."""
         self.route: Route | None = None
@@ -47,7 +59,7 @@ class Ticket:
         self.waited = 0.0
         """The seconds for which the request was held, once it has left the queue."""
         self._queue, self._request, self._turn, self._arrived = queue, request, turn, turn.sent_at
-        self._rank = (0.0, 0)
+        self._rank, self._streamed = (0.0, 0), streamed
         self._line: SortedKeyList[Ticket, tuple[float, int]] | None = None
 
     def __repr__(self) -> str:
@@ -109,6 +121,7 @@ class RouteQueue:
         exclude: Iterable[str | Worker] = (),
         *,
         adapter: str | None = None,
+        streamed: bool = True,
         tag: Any = None,
     ) -> Ticket:
         """Add a request, with the arguments of `Router.route`. A `routing_key` also names its conversation.
@@ -128,6 +141,7 @@ class RouteQueue:
             "exclude": exclude,
             "adapter": adapter,
         }
+        streamed = check_flag(streamed, "streamed")
         num_tokens = math.ceil(len(prompt) / self._router.chars_per_token) if isinstance(prompt, str) else len(prompt)
         with self._lock:
             if len(self) >= self._max_length:
@@ -139,7 +153,7 @@ class RouteQueue:
                     raise
                 candidates = []
             now = self._router.now()
-            ticket = Ticket(self, request, Turn(num_tokens, now, now), tag)
+            ticket = Ticket(self, request, Turn(num_tokens, now, now), tag, streamed)
             self._admission.arrived(ticket._turn, prompt, (model, namespace, adapter), routing_key, candidates)
             work = min(
                 (_seconds_for(ticket, candidate) for candidate in candidates), default=num_tokens / ASSUMED_SPEED
@@ -225,7 +239,7 @@ class RouteQueue:
         request = ticket._request
         request["exclude"] = [*(request["exclude"] or ()), *passed_over]
         try:
-            route = self._router.route(**request)
+            route = self._router.route(**request, streamed=ticket._streamed)
         except Exception as error:
             ticket.error = error
         else:

@@ -35,6 +35,12 @@ def chat():
     return generate_trace(requests=1500)
 
 
+@pytest.mark.parametrize(("streamed", "pending"), [(1, 0), (0, 100)])
+def test_the_router_hears_of_a_whole_answer_only_when_it_ends(streamed, pending):
+    serve(prompts((0, 0, 100, 1000), (1.5, 1, 100, 1)), SIMPLE, policy=(spy := Spy()), streamed=streamed)
+    assert spy.seen[1][2:] == (1, pending)
+
+
 def test_prefills_queue_and_a_queued_request_hits_what_the_one_before_computed():
     result = serve(prompts((0, 0, 100, 1), (0.5, 0, 155, 1), (10, 0, 100, 1)), NO_DECODE)
     waits = [1, 0.5 + 0.55, 0.01]  # a full hit still computes one token

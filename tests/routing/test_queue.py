@@ -319,8 +319,8 @@ def test_conversations_behind_one_long_system_prompt_are_told_apart(form):
 
 @pytest.mark.parametrize("has_keys", [True, False])
 def test_its_memory_levels_off(has_keys, monkeypatch):
-    for module in "_conversations", "_admission":
-        monkeypatch.setattr(f"radixlib.routing.{module}.MAX_REMEMBERED", 100)
+    for module in "conversations", "admission":
+        monkeypatch.setattr(f"radixlib.routing._queue.{module}.MAX_REMEMBERED", 100)
     queue, _, clock = queued("round_robin")
     blocks = []
     for number in range(3000):

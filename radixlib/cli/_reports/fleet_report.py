@@ -35,6 +35,7 @@ class Conditions(NamedTuple):
     closed_loop: bool
     events: bool
     queue: bool
+    streamed: float
     assumes_hardware: bool
 
     @classmethod
@@ -153,6 +154,7 @@ def _preamble(
         *about_trace(trace, first.requests),
         *_about_answers(trace),
         *["         each turn waits for the answer before it"] * conditions.closed_loop,
+        *[f"         {format_share(conditions.streamed)} of the answers are streamed"] * (conditions.streamed < 1),
         f"Fleet    {', '.join(fixed) or 'as in each row'}",
         *_about_speeds(conditions, split=any(result.decode_workers for result in results)),
         *[f"Target   {conditions.target}"] * bool(conditions.target),

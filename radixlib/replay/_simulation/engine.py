@@ -196,7 +196,7 @@ class Engine:
 
     def _end_prefill(self, job: RoutedJob) -> None:
         self._log.workers[job.index] = self._number
-        job.proxy.first_token(job.route, self._log.hit_tokens[job.index])
+        job.proxy.first_token(job.index, job.route, self._log.hit_tokens[job.index])
         if job.decoder is self:
             self._start_decode(job)
         else:

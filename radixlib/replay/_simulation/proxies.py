@@ -28,6 +28,7 @@ class Proxy:
         *,
         model: str | None,
         queue: bool,
+        is_streamed: Sequence[bool],
         send: Callable[[int, Route, "Proxy"], None],
         refuse: Callable[[int], None],
     ) -> None:
@@ -36,6 +37,7 @@ class Proxy:
         self._trace = trace
         self._timeline = timeline
         self._model = model
+        self._is_streamed = is_streamed
         self._send = send
         self._refuse = refuse
         self._queue = RouteQueue(router, max_length=len(trace)) if queue else None
@@ -47,18 +49,20 @@ class Proxy:
         session = self._trace._sessions.item(index)
         prompt, key = spell_prompt(self._trace, index), str(session) if session else None
         self._open += 1
+        streamed = self._is_streamed[index]
         if self._queue is not None:
-            self._queue.put(prompt, self._model, routing_key=key, tag=index)
+            self._queue.put(prompt, self._model, routing_key=key, streamed=streamed, tag=index)
         else:
             try:
-                self._send(index, self.router.route(prompt, self._model, routing_key=key), self)
+                self._send(index, self.router.route(prompt, self._model, routing_key=key, streamed=streamed), self)
             except NoWorkerError as error:
                 self._turn_away(index, error)
         self._note_change()
 
-    def first_token(self, route: Route, cached_tokens: int) -> None:
-        route.first_token(cached_tokens)
-        self._note_change()
+    def first_token(self, index: int, route: Route, cached_tokens: int) -> None:
+        if self._is_streamed[index] or route.decode_worker is not route.worker:
+            route.first_token(cached_tokens)
+            self._note_change()
 
     def release(self, route: Route) -> None:
         route.release()

@@ -118,7 +118,7 @@ cdef int check_prefills(Worker worker) except -1:
         is_awaited |= charge == worker.awaited
         count += 1
         work += charge.uncached
-        awaited_work += charge.uncached if is_awaited else 0
+        awaited_work += charge.uncached if is_awaited and not charge.is_unstreamed else 0
         charge = charge.newer
     if (count, work, awaited_work) != (worker.prefills, worker.prefill_work, worker.awaited_work):
         raise RadixError(f"worker {worker.url!r} miscounts its prefills")

@@ -25,13 +25,15 @@ class Dispatcher:
         worker: str | Worker | None = None,
         adapter: str | None = None,
         retry_of: Route | None = None,
+        streamed: bool = True,
     ) -> Route:
         """Choose who takes `prompt`, a str or tokens, and charge them until the returned `Route` ends.
 
         `routing_key` is for the policies that keep a key on one worker. `exclude` holds workers to pass over, and
         `worker` pins the route to one, whatever its health. `adapter` prefers the workers that have it loaded, and is
         the namespace unless one is given. `retry_of` is the ended route of this request's last attempt: the workers
-        at fault so far are passed over. Raises `NoWorkerError` if a pool has no eligible worker.
+        at fault so far are passed over. `streamed=False` says that no first token will be reported. Raises
+        `NoWorkerError` if a pool has no eligible worker.
         """
     def _explain(
         self, prompt: object, model: object, namespace: object, routing_key: object, exclude: object, adapter: object

@@ -6,7 +6,7 @@ cimport cython
 from libc.math cimport ceil
 from libc.stdint cimport uint64_t
 
-from radixlib._core.arguments cimport brief, check_namespace
+from radixlib._core.arguments cimport brief, check_flag, check_namespace
 from radixlib.routing._fleet.adapters cimport assume_adapter, candidates_for_adapter
 from radixlib.routing._fleet.circuit cimport OPEN, breaker_admits
 from radixlib.routing._fleet.fleet cimport Deployment, Fleet
@@ -40,20 +40,31 @@ cdef class Dispatcher:
         return fleet_of(self)
 
     def route(
-        self, prompt, model=None, namespace=None, routing_key=None, exclude=(), worker=None, adapter=None, retry_of=None
+        self,
+        prompt,
+        model=None,
+        namespace=None,
+        routing_key=None,
+        exclude=(),
+        worker=None,
+        adapter=None,
+        retry_of=None,
+        streamed=True,
     ):
         """Choose who takes `prompt`, a str or tokens, and charge them until the returned `Route` ends.
 
         `routing_key` is for the policies that keep a key on one worker. `exclude` holds workers to pass over, and
         `worker` pins the route to one, whatever its health. `adapter` prefers the workers that have it loaded, and is
         the namespace unless one is given. `retry_of` is the ended route of this request's last attempt: the workers
-        at fault so far are passed over. Raises `NoWorkerError` if a pool has no eligible worker.
+        at fault so far are passed over. `streamed=False` says that no first token will be reported. Raises
+        `NoWorkerError` if a pool has no eligible worker.
         """
         cdef Fleet fleet = fleet_of(self)
         cdef Route route = Route.__new__(Route)
         cdef list urls = check_urls(exclude)
         cdef Deployment deployment = None
         cdef uint64_t random_state
+        cdef bint is_unstreamed = streamed is not True and not check_flag(streamed, "streamed")
         if worker is not None:
             worker = check_url(worker, "worker")
         fleet.enter_bound()
@@ -63,6 +74,8 @@ cdef class Dispatcher:
                 urls = follow_attempt(fleet, route, retry_of, urls)
             deployment = begin(fleet, prompt, model, namespace, routing_key, adapter, worker)
             find_candidates(fleet, deployment, urls)
+            # On split pools, the prefill worker's own answer shows when it is done.
+            route.charge.is_unstreamed = is_unstreamed and not deployment.is_split
             open_route(fleet, route, deployment)
         except BaseException:
             fleet.random_state = random_state
@@ -269,10 +282,22 @@ cdef inline Worker choose(Pool pool, Request request):
     return pool.selector.choose(pool, request)
 
 
+cdef Worker choose_prompt_worker(Pool pool, Request request):
+    """A client that gives up quickly shows nothing of its worker. But if it has done so twice, it tries another."""
+    cdef Worker worker = choose(pool, request)
+    if worker.give_ups < 2 or worker.given_up_tokens != request.num_tokens or worker.is_pinned:
+        return worker
+    if request.routing_key is not None and (pool.selector.sticky_keys is not None or not pool.selector.block_size):
+        return worker  # the key has chosen it, not the prompt
+    worker.give_ups = 1
+    cdef list others = [other for other in pool.candidates() if other is not worker]
+    return pool.choose_among(pool.selector, request, others) if others else worker
+
+
 cdef int open_route(Fleet fleet, Route route, Deployment deployment) except -1:
     cdef Request request = fleet.request
     cdef Pool prompt_pool = deployment.prompt_pool, decode_pool = deployment.decode_pool
-    route.worker = choose(prompt_pool, request)
+    route.worker = choose_prompt_worker(prompt_pool, request)
     route.decode_worker = choose(decode_pool, request) if deployment.is_split else route.worker
     prompt_pool.place(request, route.worker, &route.charge)
     if deployment.is_split:

@@ -32,7 +32,7 @@ cdef class Forecast:
     cdef bint reassess(self, Worker worker) noexcept
 
     # The worker has just been charged.
-    cdef void sent(self, Worker worker, const Charge* charge, double now) noexcept
+    cdef void sent(self, Worker worker, Charge* charge, double now) noexcept
     # These two come before the charge's prefill is ended, and `settle` after. `computed` is in tokens.
     cdef void first_token(self, Worker worker, const Charge* charge, int64_t computed, double now) noexcept
     cdef void answered(self, Worker worker, const Charge* charge, double now) noexcept

@@ -52,13 +52,18 @@ cdef class Forecast:
         self.unusual += (worker.slowness != 1) - (before != 1)
         return worker.slowness != before
 
-    cdef void sent(self, Worker worker, const Charge* charge, double now) noexcept:
+    cdef void sent(self, Worker worker, Charge* charge, double now) noexcept:
         if charge.in_prefill:
+            charge.unseen_until = min(worker.unseen_until, worker.done_at)
             worker.done_at = max(worker.done_at, now) + self.seconds_for(worker, charge.uncached)
+            if charge.is_unstreamed:
+                worker.unseen_until = worker.done_at
 
     cdef void first_token(self, Worker worker, const Charge* charge, int64_t computed, double now) noexcept:
-        cdef double seconds = now - max(charge.started, worker.first_token_at)
-        if not self.answers:
+        cdef double since = max(charge.started, worker.first_token_at), seconds = now - since
+        if computed and charge.unseen_until > since:  # those seconds were spent on unstreamed prefills too
+            computed += <int64_t>((charge.unseen_until - since) / self.seconds_for(worker, 1))
+        if not self.first_tokens and self.grace == FIRST_GRACE:
             self.grace = LEAST_SILENCE
         self.answered(worker, charge, now)
         learn(self, worker, computed, min(seconds, LONGEST))
@@ -67,7 +72,8 @@ cdef class Forecast:
 
     cdef void answered(self, Worker worker, const Charge* charge, double now) noexcept:
         cdef bint is_late = now > due_at(self, worker, charge) + self.grace
-        self.grace = min(max(self.grace * (GRACE_UP if is_late else GRACE_DOWN), LEAST_GRACE), LONGEST)
+        if not charge.is_unstreamed:  # its time is mostly the answer's
+            self.grace = min(max(self.grace * (GRACE_UP if is_late else GRACE_DOWN), LEAST_GRACE), LONGEST)
         self.answers += 1
         worker.answered_at = now
 
@@ -78,6 +84,8 @@ cdef class Forecast:
 
     cdef bint is_overdue(self, Worker worker, const Charge* charge, double now) noexcept:
         cdef double due = due_at(self, worker, charge)
+        if charge.is_unstreamed:  # an answer of any length may follow its prefill
+            return False
         if worker.awaited != NULL and worker.awaited.stamp < charge.stamp:
             due = max(due, due_at(self, worker, worker.awaited))
         return now > max(due, worker.answered_at) + self.grace + LEAST_SILENCE
@@ -100,8 +108,9 @@ cdef class Forecast:
 
 
 cdef inline double due_at(Forecast forecast, Worker worker, const Charge* charge) noexcept:
-    """When its first token should come, if nothing is ahead of it."""
-    return max(charge.started, worker.first_token_at) + forecast.seconds_for(worker, charge.uncached)
+    """When its first token should come, if no streamed prefill is ahead of it."""
+    cdef double start = max(charge.started, worker.first_token_at, charge.unseen_until)
+    return start + forecast.seconds_for(worker, charge.uncached)
 
 
 cdef inline double kept(Forecast forecast, const Timings* timings) noexcept:

@@ -99,6 +99,7 @@ cdef class Pool:
     cdef int64_t stamp         # routes so far
     cdef int64_t open_routes   # of its present workers, as is the next
     cdef int64_t prefills
+    cdef double unstreamed_share  # of recent routes
 
     cdef Binding policy
     cdef Selector selector     # the policy's

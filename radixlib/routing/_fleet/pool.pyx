@@ -263,6 +263,7 @@ cdef class Pool:
         charge.epoch = -1 if charge.is_peers else breaker_begin(&worker.breaker)
         self.open_routes += 1
         self.prefills += charge.in_prefill
+        self.unstreamed_share += (charge.is_unstreamed - self.unstreamed_share) / min(self.stamp, 256)
         self.update(worker)
         if self.forecast.unusual:
             # A worker that is avoided as slow gives no new timings, so each route reconsiders one worker in turn.
@@ -274,6 +275,7 @@ cdef class Pool:
         cdef int64_t computed = charge.tokens - cached if cached >= 0 else charge.uncached
         self.forecast.first_token(worker, charge, 0 if charge.is_untimed else computed, self.guard.now)
         backoff_answered(&worker.backoff, charge.stamp)
+        worker.give_ups = 0
         self.index.confirm(worker.slot, &charge.placement)
         self.prefills -= 1
         worker.overtake(charge)
@@ -290,6 +292,7 @@ cdef class Pool:
             self.forecast.answered(worker, charge, self.guard.now)
             worker.overtake(charge)
         backoff_answered(&worker.backoff, charge.stamp)
+        worker.give_ups = 0
 
     cdef void unanswered(self, Worker worker, const Charge* charge, bint only_if_overdue) noexcept:
         if charge.stamp <= worker.backoff.stamp or charge.started < worker.answered_at:

@@ -230,6 +230,9 @@ cdef void close(Route route, Worker worker, Charge* charge) noexcept:
             pool.unanswered(worker, charge, True)  # quick failures are the breaker's business
     elif charge.in_prefill and (is_named or route.blamed is None):
         pool.unanswered(worker, charge, route.ending == CANCELLED)
+        if route.ending == ABANDONED and charge.started >= worker.answered_at:
+            worker.give_ups = 1 + worker.give_ups * (worker.given_up_tokens == charge.tokens)
+            worker.given_up_tokens = charge.tokens
     pool.close(worker, charge, outcome)
 
 

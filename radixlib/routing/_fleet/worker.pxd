@@ -22,9 +22,11 @@ cdef struct Charge:
     int64_t stamp         # the pool's count of routes, this one included
     int64_t epoch         # of the worker's breaker
     double started
+    double unseen_until   # when the prefills ahead of it that report no first token should be done
     Placement placement   # in the index
     bint in_prefill
     bint is_open
+    bint is_unstreamed     # no first token will be reported
     bint is_peers          # another replica made the route
     bint is_untimed        # its first token was heard of too late to show the worker's speed
     int32_t journal_entry  # where the router's `Recorder` keeps it; 0 for nowhere
@@ -94,14 +96,18 @@ cdef class Worker:
     cdef int64_t prefill_work    # their uncached tokens
     cdef Charge* first_prefill
     cdef Charge* last_prefill
-    # The oldest prefill that no later route has been answered before. Older ones may never report a first token.
+    # The oldest streamed prefill that no later route has been answered before. Older ones may never report a token.
     cdef Charge* awaited
-    cdef int64_t awaited_work    # the uncached tokens from that one on
+    cdef int64_t awaited_work    # the uncached tokens of the streamed ones from there on
+    # The length of the last prompt that a client gave up on, and how often in a row, since the worker's last answer.
+    cdef int64_t given_up_tokens
+    cdef int64_t give_ups
 
     # The pool's `Forecast` keeps these.
     cdef Timings timings
     cdef double slowness         # its time for a token, over a typical worker's
     cdef double done_at          # when its queue should be empty
+    cdef double unseen_until     # the same, up to its last prefill that is not streamed
     cdef double first_token_at   # the latest
     cdef double answered_at      # the latest first token, or release without one
 

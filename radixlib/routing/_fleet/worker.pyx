@@ -137,23 +137,24 @@ cdef class Worker:
         self.prefills += 1
         self.prefill_tokens += charge.tokens
         self.prefill_work += charge.uncached
-        self.awaited_work += charge.uncached
-        if self.awaited == NULL:
-            self.awaited = charge
+        if not charge.is_unstreamed:
+            self.awaited_work += charge.uncached
+            if self.awaited == NULL:
+                self.awaited = charge
 
     cdef void overtake(self, const Charge* charge) noexcept:
         while self.awaited != NULL and (charge == NULL or self.awaited.stamp < charge.stamp):
             self.awaited_work -= self.awaited.uncached
-            self.awaited = self.awaited.newer
+            self.awaited = next_streamed(self.awaited)
 
     cdef void end_prefill(self, Charge* charge) noexcept:
         if not charge.in_prefill:
             return
         charge.in_prefill = False
-        if self.awaited != NULL and self.awaited.stamp <= charge.stamp:
+        if self.awaited != NULL and self.awaited.stamp <= charge.stamp and not charge.is_unstreamed:
             self.awaited_work -= charge.uncached
             if self.awaited == charge:
-                self.awaited = charge.newer
+                self.awaited = next_streamed(charge)
         if charge.older != NULL:
             charge.older.newer = charge.newer
         else:
@@ -184,6 +185,13 @@ cdef class Worker:
         if self.kv_tokens:
             return self.usage.value + <double>self.usage.tokens_since / self.kv_tokens
         return self.usage.value + self.usage.routes_since * USAGE_PER_ROUTE
+
+
+cdef inline Charge* next_streamed(Charge* charge) noexcept:
+    charge = charge.newer
+    while charge != NULL and charge.is_unstreamed:
+        charge = charge.newer
+    return charge
 
 
 cdef inline int catch_up(Worker worker) except -1:
@@ -253,6 +261,6 @@ cdef Worker new_worker(Guard guard, str url, object role, object model, object c
     worker.metadata = MappingProxyType({} if metadata is None else dict(metadata))
     worker.guard, worker.is_healthy = guard, True
     worker.loaded_adapters, worker.assumed_adapters, worker.slowness = frozenset(), {}, 1
-    worker.done_at = worker.first_token_at = worker.answered_at = -INFINITY
+    worker.done_at = worker.unseen_until = worker.first_token_at = worker.answered_at = -INFINITY
     worker.queued.expires_at = worker.usage.expires_at = -INFINITY
     return worker

@@ -17,6 +17,7 @@ from radixlib.routing._replicas.wire cimport (
     MAX_LISTED,
     OPEN_ROUTES,
     START,
+    UNSTREAMED,
     WITHDRAWN,
     End,
     FirstToken,
@@ -52,6 +53,8 @@ cdef class Journal(Recorder):
         try:
             charge.journal_entry = add_entry(self, route)
             make_room(self)
+            if charge.is_unstreamed:
+                (<End*>self.writer.add(UNSTREAMED, sizeof(End))).number = route.number
             if sent is None or not sent.symbols.count:
                 record = <Start*>self.writer.add(START, sizeof(Start))
             else:

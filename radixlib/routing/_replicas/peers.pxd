@@ -22,6 +22,7 @@ cdef class Peer:
     cdef uint64_t highest    # of those numbers
     cdef uint64_t sequence   # of its latest batch
     cdef uint64_t listed_in  # the latest batch that listed its open routes
+    cdef uint64_t unstreamed  # the number of its latest route that will report no first token
     cdef double heard_at
     cdef uint64_t name       # a digest
 

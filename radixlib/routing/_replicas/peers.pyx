@@ -20,6 +20,7 @@ from radixlib.routing._replicas.wire cimport (
     MAX_LISTED,
     OPEN_ROUTES,
     START,
+    UNSTREAMED,
     WITHDRAWN,
     End,
     Fate,
@@ -98,6 +99,8 @@ cdef class Peers(Deferred):
     cdef int apply(self, Peer peer, const BatchHead* batch, const RecordHead* record) except -1:
         if record.kind == START:
             hear_start(self, peer, <const Start*>record, batch.sequence < peer.listed_in)
+        elif record.kind == UNSTREAMED:
+            peer.unstreamed = (<const End*>record).number
         elif record.kind == FIRST_TOKEN:
             hear_first_token(self, peer, <const FirstToken*>record)
         elif record.kind == END:
@@ -229,7 +232,7 @@ cdef PeerRoute open_route(Peers peers, Peer peer, Worker worker, const RouteFact
     cdef PeerRoute route = PeerRoute.__new__(PeerRoute)
     cdef Charge* charge = &route.charge
     route.worker, charge.tokens, charge.uncached, charge.is_peers = worker, facts.tokens, facts.uncached, True
-    charge.started, charge.stamp = peers.fleet.now, pool.stamp
+    charge.started, charge.stamp, charge.is_unstreamed = peers.fleet.now, pool.stamp, facts.number == peer.unstreamed
     pool.selector.routed_by_peer(pool, worker, charge)
     peer.routes[facts.number] = route
     pool.open(worker, charge)

@@ -31,6 +31,7 @@ cdef enum Kind:
     HELD = 5
     STICKY_KEY = 6
     NAME = 7
+    UNSTREAMED = 8  # an `End` in shape, just before the route's start
 
 
 cdef enum Fate:

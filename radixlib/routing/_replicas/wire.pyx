@@ -185,6 +185,8 @@ cdef bint is_sound(const RecordHead* record) noexcept:
         return record.size == sizeof(FirstToken) and is_seconds((<const FirstToken*>record).waited)
     if record.kind == END:
         return record.size == sizeof(End) and record.detail <= DROPPED
+    if record.kind == UNSTREAMED:
+        return record.size == sizeof(End)
     if record.kind == OPEN_ROUTES:
         for i in range(rest // sizeof(Listed)):
             if (<const Listed*>(record + 1))[i].route.uncached > (<const Listed*>(record + 1))[i].route.tokens:

@@ -17,6 +17,8 @@ from radixlib.routing._index.sent cimport SentIndex
 # How many times over another request waits for a computed token, by whether it is in prefill or in decode.
 cdef double PREFILL_WAITS = 2
 cdef double DECODE_WAITS = 0.02
+# Below this share of unstreamed routes, those without a first token are taken to be in prefill.
+cdef double MOSTLY_SEEN = 0.005
 # A prefill of up to this many tokens fits into a step beside the decodes, which hardly notice it.
 cdef double SHORT_WORK = 512
 # Reading this many tokens of context slows a step as much as one more answer in the batch.
@@ -132,7 +134,8 @@ cdef class LeastDelay(Selector):
         return pool.at(self.best)
 
     cdef int routed(self, Pool pool, Request request, Worker worker) except -1:
-        cdef double prefills = pool.prefills if pool.forecast.first_tokens else guess_prefills(pool)
+        cdef bint is_seen = pool.forecast.first_tokens and pool.unstreamed_share < MOSTLY_SEEN
+        cdef double prefills = pool.prefills if is_seen else guess_prefills(pool)
         cdef double waiting = PREFILL_WAITS * prefills + DECODE_WAITS * (pool.open_routes - prefills)
         self.others_waiting += (waiting / pool.size - self.others_waiting) / RECENT
         if worker.slot == self.idlest and self.discount:
