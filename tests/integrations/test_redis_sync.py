@@ -1,6 +1,8 @@
 """`RedisSync` on a real server."""
 
+import itertools
 import logging
+import re
 import signal
 import threading
 import time
@@ -8,7 +10,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support.manual import samples_titled
+from tests.support.manual import ROOT, samples_titled
 from tests.support.redis_server import PATIENCE, RedisServer, until
 from tests.support.routing.fleets import fleet, matches, tokens, warm
 from tests.support.routing.stored import SAMPLES
@@ -210,8 +212,8 @@ def test_a_refused_write_is_logged_without_what_was_written(server, join, comman
     server.client.execute_command("ACL", "SETUSER", "default", f"-{command}")
     router, sync = join("1")
     warm(router, "a", tokens(1, 64_000))
-    until(lambda: sync.stats()["outages"])
     until(lambda: warnings_in(caplog))
+    until(lambda: bool(sync.stats()["outages"]) == (command == "xadd"))  # without a snapshot, it is still in step
     assert f"'{command}'" in warnings_in(caplog)[0]
     assert "RXUP" not in caplog.text
 
@@ -229,6 +231,46 @@ def test_what_release_0_2_stored_warms_a_newcomer_and_expires(server, join, kind
 def test_the_sample_in_the_manual(server, sample):
     exec(sample.replace("redis://127.0.0.1:6379/0", server.url), {})
     assert server.client.xlen(STREAM) > 0
+
+
+def shares(sender, hearer, name):
+    sender.route(tokens(name, 640), worker="b").release()
+    time.sleep(0.05)
+    return bool(matches(hearer, tokens(name, 640)))
+
+
+def test_a_redis_that_the_stream_has_filled_is_given_room(server, join):
+    (one, _), (two, _) = join("1"), join("2")
+    for _ in range(40):
+        server.client.xadd(STREAM, {"updates": bytes(100_000)})
+    server.client.config_set("maxmemory", server.client.info("memory")["used_memory"] - 2_000_000)
+    names = itertools.count(1)
+    until(lambda: shares(one, two, next(names)))
+
+
+def test_after_a_failover_the_address_is_connected_to_again(server, join):
+    router, _ = join("1")
+    with RedisServer() as primary:
+        server.client.execute_command("REPLICAOF", "127.0.0.1", primary.port)
+        before = server.client.info("stats")["total_connections_received"]
+
+        def has_connected_again():
+            router.route("Hello").release()
+            return server.client.info("stats")["total_connections_received"] > before + 5
+
+        until(has_connected_again)
+
+
+def test_the_commands_in_the_manual_are_all_that_it_needs(server, join, caplog):
+    commands = re.findall(r"\+[a-z]+", (ROOT / "docs/deploy.md").read_text(encoding="utf-8"))
+    server.client.execute_command("ACL", "SETUSER", "router", "on", ">pass", "~{radixlib}:*", *commands)
+    url = server.url.replace("//", "//router:pass@")
+    (one, sync), (two, _) = join("1", url=url), join("2", url=url + "?socket_timeout=0.9")
+    names = itertools.count(1)
+    until(lambda: shares(one, two, next(names)))
+    sync.close()
+    assert server.client.exists(SNAPSHOT)
+    assert not [line for line in warnings_in(caplog) if "permission" in line]
 
 
 def test_a_wrong_password_is_an_outage_that_does_not_show_it(server, join, caplog):

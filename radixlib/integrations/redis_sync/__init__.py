@@ -21,8 +21,6 @@ __all__ = ["RedisSync"]
 
 logger = logging.getLogger(__name__)
 
-MAX_LOGGED_CHARACTERS = 200
-
 
 class RedisSync:
     """Keeps `router`, which needs a `replica` name, in step with all others that use the same `url` and `key`.
@@ -42,8 +40,9 @@ class RedisSync:
         self._router = router
         self._interval = check_number(interval, "interval", 0.001, 1)
         self._redis = _client(url)
+        self._timeout: float = self._redis.connection_pool.connection_kwargs["socket_timeout"]
         store = Store(self._redis, key)
-        self._sender, self._reader = _stream.Sender(router, store), _stream.Reader(router, store)
+        self._sender, self._reader = _stream.Sender(router, store), _stream.Reader(router, store, self._timeout)
         self._lock, self._closing = threading.Lock(), threading.Event()
         self._failing: set[object] = set()
         self._outages = 0
@@ -97,6 +96,14 @@ class RedisSync:
     def _is_connected(self) -> bool:
         return self._reader.is_warm.is_set() and not self._failing and not self._closing.is_set()
 
+    def _explain(self, error: Exception) -> str:
+        cause = _stream.cause_of(error)
+        if isinstance(error, redis.ResponseError | redis.AuthenticationError):
+            return f"because Redis refuses it: {cause}"
+        if isinstance(error, redis.TimeoutError):
+            return f"until Redis answers within the socket_timeout of {self._timeout:g} s: {cause}"
+        return f"until Redis is back: {cause}"
+
     def _repeat(self, step: Callable[[], bool]) -> None:
         pause = 0.0
         while not self._closing.wait(pause):
@@ -110,9 +117,10 @@ class RedisSync:
             with self._lock:
                 if not self._failing:
                     self._outages += 1
-                    name, cause = self._router.replica, _cause_of(error)
-                    logger.warning("replica %r routes alone until Redis is back: %s", name, cause)
+                    logger.warning("replica %r routes alone %s", self._router.replica, self._explain(error))
                 self._failing.add(step)
+            if isinstance(error, redis.ReadOnlyError):  # after a failover, the same address leads to the new primary
+                self._redis.connection_pool.disconnect(inuse_connections=False)
             return _stream.RETRY_INTERVAL
         if step in self._failing:
             with self._lock:
@@ -126,9 +134,3 @@ def _client(url: str) -> Any:
     defaults = {"socket_timeout": TIMEOUT, "socket_connect_timeout": TIMEOUT, "retry": Retry(NoBackoff(), 0)}
     options = {**defaults, **parse_url(url), "protocol": 2, "decode_responses": False}  # type: ignore[no-untyped-call]
     return redis.Redis.from_pool(redis.ConnectionPool(**options))
-
-
-def _cause_of(error: Exception) -> str:
-    """Without the refused command's arguments, which redis-py and Redis quote."""
-    cause = str(error).rpartition("of pipeline caused error: ")[2].partition(", with args")[0]
-    return cause[:MAX_LOGGED_CHARACTERS]

@@ -4,8 +4,15 @@ A fleet is a set of workers. Updates about another fleet's workers are ignored, 
 """
 
 import hashlib
-from collections.abc import Iterable
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from radixlib._extras import needs_extra
+
+with needs_extra("redis"):
+    from redis.exceptions import OutOfMemoryError
+
+_Result = TypeVar("_Result")
 
 TIMEOUT = 5.0  # seconds, for a connection or a reply
 # Seconds for which what is stored outlasts the last replica that used it.
@@ -37,13 +44,17 @@ def order_of(position: Position) -> list[int]:
 class Store:
     def __init__(self, client: Any, key: str) -> None:
         self._redis = client
+        self.has_dropped_updates = False  # to make room; only a new snapshot makes up for them
         # The braces keep all parts on one node, where a proxy spreads keys over several.
         self._stream, self._snapshots, self._turn = (f"{{{key}}}:{part}" for part in ("updates", "snapshot", "turn"))
 
     def append(self, updates: bytes) -> None:
-        with self._redis.pipeline(transaction=False) as commands:
-            commands.xadd(self._stream, {"updates": updates}, maxlen=MAX_ENTRIES)
-            commands.expire(self._stream, LIFETIME).execute()
+        def add() -> None:
+            with self._redis.pipeline(transaction=False) as commands:
+                commands.xadd(self._stream, {"updates": updates}, maxlen=MAX_ENTRIES)
+                commands.expire(self._stream, LIFETIME).execute()
+
+        self._making_room(add)
 
     def read(self, after: Position, count: int, wait_ms: int | None) -> list[tuple[Position, bytes]]:
         reply = self._redis.xread({self._stream: after}, count=count, block=wait_ms)
@@ -69,7 +80,8 @@ class Store:
 
     def take_turn(self, fleet: Fleet, replica: str) -> bool:
         """Whether no other replica of the fleet is storing a snapshot. `put_snapshot` ends the turn."""
-        return bool(self._redis.set(self._turn + fleet.suffix.decode(), replica, nx=True, px=int(1000 * TIMEOUT)))
+        key = self._turn + fleet.suffix.decode()
+        return bool(self._making_room(lambda: self._redis.set(key, replica, nx=True, px=int(1000 * TIMEOUT))))
 
     def put_snapshot(self, fleet: Fleet, position: Position, snapshot: bytes, keep_from: Position, was: Fleet) -> None:
         """It replaces the snapshots of the workers that the fleet has, or had as `was`, and any that has expired."""
@@ -80,14 +92,32 @@ class Store:
             if (other.workers and other.workers <= covered) or order_of(self.position_of(other))[0] < expired
         ]
         parts = {b"position": position, b"updates": snapshot, b"workers": b"".join(fleet.workers)}
-        with self._redis.pipeline() as transaction:
+        # One command stores all its parts, and what follows only tidies up. So no transaction is needed.
+        fields = {part + fleet.suffix: value for part, value in parts.items()}
+        self._making_room(lambda: self._redis.hset(self._snapshots, mapping=fields))
+        with self._redis.pipeline(transaction=False) as commands:
             for other in replaced:
-                transaction.hdel(self._snapshots, *(part + other.suffix for part in parts))
-            transaction.hset(self._snapshots, mapping={part + fleet.suffix: value for part, value in parts.items()})
-            transaction.expire(self._snapshots, LIFETIME)
-            transaction.xtrim(self._stream, minid=keep_from, approximate=False)
-            transaction.delete(self._turn + fleet.suffix.decode())
-            transaction.execute()
+                if other.suffix != fleet.suffix:
+                    commands.hdel(self._snapshots, *(part + other.suffix for part in parts))
+            commands.expire(self._snapshots, LIFETIME)
+            commands.xtrim(self._stream, minid=keep_from, approximate=False)
+            commands.delete(self._turn + fleet.suffix.decode())
+            commands.execute()
+
+    def _making_room(self, write: Callable[[], _Result]) -> _Result:
+        """While Redis is full, the stream loses its older half. Replicas that are in step have read that already."""
+        kept = MAX_ENTRIES
+        while True:
+            try:
+                return write()
+            except OutOfMemoryError:
+                if not kept:
+                    raise
+            dropped = 0
+            while kept and not dropped:
+                kept //= 2
+                dropped = self._redis.xtrim(self._stream, maxlen=kept, approximate=False)
+            self.has_dropped_updates |= bool(dropped)
 
     def _fleets(self) -> list[Fleet]:
         """Those that have a snapshot. One that release 0.2 stored has no suffix, and does not list its workers."""

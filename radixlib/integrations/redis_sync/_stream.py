@@ -12,6 +12,7 @@ logger = logging.getLogger("radixlib.integrations.redis_sync")
 RETRY_INTERVAL = 0.5
 BLOCK_MILLISECONDS = 100
 ENTRIES_PER_READ = 256
+MAX_LOGGED_CHARACTERS = 200
 # One replica of a fleet stores a snapshot, and trims the stream, after this many seconds or bytes of updates.
 SNAPSHOT_INTERVAL = 30.0
 SNAPSHOT_AFTER_BYTES = 32 << 20
@@ -39,8 +40,10 @@ class Sender:
 class Reader:
     """Applies what is stored, and takes its turn at replacing the stream's past with a snapshot."""
 
-    def __init__(self, router: Router, store: Store) -> None:
+    def __init__(self, router: Router, store: Store, timeout: float) -> None:
         self._router, self._store = router, store
+        self._block_ms = max(1, min(BLOCK_MILLISECONDS, int(250 * timeout)))  # well within the socket's timeout
+        self._complaint = ""
         self._is_in_step = False
         self._is_snapshot_lost = False
         self._read_to = BEGINNING  # the last entry that was read
@@ -59,7 +62,7 @@ class Reader:
         if must_load:
             had_read = self._read_to != BEGINNING
             self._is_snapshot_lost |= not self._load_snapshots() and had_read and not was_in_step
-        has_more = self._read(BLOCK_MILLISECONDS if self.is_warm.is_set() and not must_load else None)
+        has_more = self._read(self._block_ms if self.is_warm.is_set() and not must_load else None)
         if not has_more:
             self.is_warm.set()
             if self._is_snapshot_due():
@@ -115,20 +118,48 @@ class Reader:
             self.damaged += 1
 
     def _is_snapshot_due(self) -> bool:
+        if self._store.has_dropped_updates and time.monotonic() >= self._next_snapshot - SNAPSHOT_INTERVAL + 1:
+            return True
         if self._is_snapshot_lost or self.read_bytes - self._bytes_at_snapshot >= SNAPSHOT_AFTER_BYTES:
             return True
         return self._read_to != self._snapshot_at and time.monotonic() >= self._next_snapshot
 
     def _store_snapshot(self, unless_newer_than: Position) -> None:
         """Not if another replica of the fleet has stored a newer one, or is about to."""
-        self._is_snapshot_lost, self._bytes_at_snapshot = False, self.read_bytes
+        self._is_snapshot_lost = self._store.has_dropped_updates = False
+        self._bytes_at_snapshot = self.read_bytes
         self._next_snapshot = time.monotonic() + SNAPSHOT_INTERVAL
         fleet = self._current_fleet()
         self._snapshot_at = self._store.position_of(fleet)
         if not fleet.workers or order_of(self._snapshot_at) > order_of(unless_newer_than):
             return
-        if self._store.take_turn(fleet, str(self._router.replica)):
+        if not self._store.take_turn(fleet, str(self._router.replica)):
+            return
+        snapshot = self._router.snapshot()
+        try:
             # The stream keeps what followed the snapshot before, for replicas that are a little behind.
-            self._store.put_snapshot(fleet, self._read_to, self._router.snapshot(), self._snapshot_at, self._fleet)
-            self._fleet, self._snapshot_at = fleet, self._read_to
+            self._store.put_snapshot(fleet, self._read_to, snapshot, self._snapshot_at, self._fleet)
+        except Exception as error:
+            self._store.position_of(fleet)  # if this fails too, it is an outage
+            self._complain(cause_of(error), len(snapshot))
+        else:
+            self._fleet, self._snapshot_at, self._complaint = fleet, self._read_to, ""
             self.snapshots += 1
+        self._store.has_dropped_updates = False  # if for the snapshot's own sake
+
+    def _complain(self, cause: str, size: int) -> None:
+        if cause != self._complaint:
+            self._complaint = cause
+            logger.warning(
+                "replica %r is in step, but Redis did not take its snapshot of %.1f MB: %s. "
+                "Check the ACL, maxmemory, proto-max-bulk-len, client-query-buffer-limit and socket_timeout",
+                self._router.replica,
+                size / 1e6,
+                cause,
+            )
+
+
+def cause_of(error: Exception) -> str:
+    """Without the refused command's arguments, which redis-py and Redis quote."""
+    cause = str(error).rpartition("of pipeline caused error: ")[2].partition(", with args")[0]
+    return cause[:MAX_LOGGED_CHARACTERS]
