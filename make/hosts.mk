@@ -51,7 +51,7 @@ $(VLLM_HOME)/vllm-%/.unpacked: | $(VLLM_HOME)/.installed
 	touch $@
 
 test-vllm: build $(VLLM_HOME)/.linked ## the plug-in in real vLLM engines, and under three releases' schedulers
-	$(MAKE) --jobs=2 --output-sync test-vllm-server test-vllm-models \
+	$(MAKE) --jobs=2 --output-sync test-vllm-server test-vllm-models test-vllm-recordings \
 		$(addprefix test-vllm-scheduler-,$(VLLM_OLDEST) $(VLLM_INSTALLED) $(lastword $(VLLM_RELEASES)))
 
 test-vllm-models: build $(VLLM_HOME)/.linked
@@ -59,6 +59,9 @@ test-vllm-models: build $(VLLM_HOME)/.linked
 
 test-vllm-server: build $(VLLM_HOME)/.linked $(VLLM_HOME)/model/.downloaded
 	RADIXLIB_TEST_MODEL=$(VLLM_HOME)/model $(call VLLM_PYTHON) $(VLLM_PYTEST) $(VLLM_TESTS)/test_real_server.py $(ARGS)
+
+test-vllm-recordings: $(VLLM_HOME)/model/.downloaded
+	RADIXLIB_TEST_MODEL=$(VLLM_HOME)/model $(call VLLM_PYTHON) $(VLLM_PYTEST) $(VLLM_TESTS)/test_real_recordings.py $(ARGS)
 
 # One release's real scheduler, with a fake worker that checks every page that it reads.
 $(addprefix test-vllm-scheduler-,$(VLLM_RELEASES)): test-vllm-scheduler-%: build $(VLLM_HOME)/.linked
@@ -114,13 +117,17 @@ $(SGLANG_VENV)/sglang-%: | $(SGLANG_VENV)/.installed
 	mv $@.partial $@
 
 test-sglang: sglang $(SGLANG_VENV)/.model ## the plug-in in real SGLang engines, and under two releases' schedulers
-	$(MAKE) --jobs 2 --output-sync test-sglang-server test-sglang-scheduler test-sglang-models test-sglang-oldest
+	$(MAKE) --jobs 2 --output-sync test-sglang-server test-sglang-scheduler test-sglang-models test-sglang-oldest \
+		test-sglang-recordings
 
 test-sglang-scheduler: sglang $(SGLANG_VENV)/.model
 	$(SGLANG_PYTEST) $(SGLANG_TESTS) --ignore-glob '*/test_real_*' $(ARGS)
 
 test-sglang-oldest: sglang $(SGLANG_VENV)/sglang-$(SGLANG_OLDEST)
 	PYTHONPATH=$(abspath $(SGLANG_VENV))/sglang-$(SGLANG_OLDEST) $(SGLANG_PYTEST) $(SGLANG_TESTS)/test_advisor.py $(ARGS)
+
+test-sglang-recordings: sglang $(SGLANG_VENV)/.model
+	$(SGLANG_PYTEST) $(SGLANG_TESTS)/test_real_recordings.py $(ARGS)
 
 test-sglang-models: sglang
 	$(SGLANG_PYTEST) $(SGLANG_TESTS)/test_real_hybrid_models.py $(ARGS)
@@ -184,5 +191,5 @@ engine-check: build $(ENGINE_VENV)/.installed ## the example engines against Tra
 	$(ENGINE_PYTHON) -m pytest --noconftest tests/hosts/transformers tests/cache/test_tensors.py
 
 .PHONY: test-vllm test-vllm-server test-vllm-models test-vllm-upstream sglang test-sglang test-sglang-scheduler test-sglang-server \
-	test-sglang-models test-sglang-oldest \
+	test-sglang-models test-sglang-oldest test-sglang-recordings test-vllm-recordings \
 	test-serve test-llama-cpp test-gateway test-serve-soak test-litellm test-ray engine engine-check

@@ -1,6 +1,7 @@
-"""`radixlib serve` among workers that hang, refuse, die and return, and clients that hang up.
+"""`radixlib serve` among workers that hang, refuse, abort, sleep, die and return, and clients that hang up.
 
-It passes if every load ends at zero, the server's memory and open sockets are level, and nothing was left unanswered.
+It passes if every load ends at zero, the server's memory and open sockets are level, and no request is lost: each pool
+keeps a worker that is well. Only a stream whose worker failed after the first token may be broken off.
 """
 
 import argparse
@@ -16,20 +17,38 @@ from pathlib import Path
 from statistics import median
 
 import aiohttp
+from aiohttp import web
 
 from benchmarks.harness import report
 from tests.support.serve import pages
-from tests.support.serve.mocks import Engine, until
+from tests.support.serve.mocks import ANSWERS, Engine, until
+from tests.support.serve.recording import recorded
 from tests.support.serve.routers import OURS, RouterProcess, running
 
 WORKERS, CLIENTS, SAMPLES = 6, 32, 12
 TOPICS = 20  # few, so that the queue's bounded table of conversations is full before memory is compared
 FAULT_EVERY = 100  # requests
 FAULTS = [None, None, "down", 429, 503, 500, *itertools.product(["stall", "crash"], [0, 1])]
+FAULTS += ["full", "aborted", "html", "frozen", "asleep"]
+SGLANG, ASLEEP = recorded("sglang"), recorded("vllm")["/metrics, asleep"]["body"]
 MAX_GROWTH = 500  # bytes a request, from the middle third of the run to the last
-FLAGS = "--token-timeout-secs 2 --request-timeout-secs 5 --health-check-interval-secs 1 --load-monitor-interval 1"
+FLAGS = "--token-timeout-secs 1 --request-timeout-secs 110 --health-check-interval-secs 1 --load-monitor-interval 1"
 FLAGS += " --cb-timeout-duration-secs 1 --retry-initial-backoff-ms 5"
 MODES = {"regular": [], "queue": ["--queue"], "split": []}
+
+
+class Quirky(Engine):
+    async def answer(self, request: web.BaseRequest, body: dict) -> web.StreamResponse:
+        stream = ", streamed" * body["stream"]
+        if said := SGLANG.get(f"{self.fault}{stream}"):
+            return web.Response(status=said["status"], text=said["body"], content_type=said["type"])
+        if self.fault in ("html", "aborted"):
+            return web.Response(text="<html>", content_type="text/html")
+        while self.fault in ("frozen", "asleep"):
+            await self.go_on.wait()
+        if not stream and self.fault in (("stall", 0), ("stall", 1)):  # nothing could tell it from a long answer
+            return web.json_response(ANSWERS[request.path](self)[-1])
+        return await (self.answer(request, body) if isinstance(self.fault, str) else super().answer(request, body))
 
 
 class Soak:
@@ -56,8 +75,15 @@ class Soak:
                 await engine.stop()
                 return
             engine.fault = fault
+            engine.go_on.set()
+            engine.go_on = asyncio.Event()
+            # SGLang's probe generates a token, so it fails when the engine hangs.
+            engine.pages["/health"] = 503 if fault == "frozen" else ""
+            engine.pages.update(
+                pages.vllm() | {"/metrics": ASLEEP} if fault == "asleep" else pages.models("sglang", "m")
+            )
             if engine.runner is None:
-                engine.pages.update(pages.sglang(started=number))
+                engine.pages["/v1/loads"] = pages.sglang(started=number)["/v1/loads"]
                 await engine.start()
 
     async def request(self, number: int) -> str:
@@ -77,7 +103,8 @@ class Soak:
                 asyncio.timeout(draw() / 20 if hangs_up else 120),
                 self.router.http.post(path, data=data) as reply,
             ):
-                await reply.read()
+                if b"event: error" in await reply.read():  # after keep-alives
+                    return "error"
                 return "answered" if reply.status == 200 else "refused" if reply.status in (429, 503) else "error"
         except TimeoutError:
             return "hung up" if hangs_up else "unanswered"
@@ -96,7 +123,7 @@ class Soak:
 
 async def soak(mode: str, requests: int, table: report.LiveTable) -> bool:
     async with AsyncExitStack() as stack:
-        engines = [await Engine(pages=pages.sglang()).start() for _ in range(WORKERS)]
+        engines = [await Quirky(pages=pages.sglang()).start() for _ in range(WORKERS)]
         flags = [*FLAGS.split(), *MODES[mode]]
         for number, engine in enumerate(engines):
             stack.push_async_callback(engine.stop)
@@ -113,7 +140,8 @@ async def soak(mode: str, requests: int, table: report.LiveTable) -> bool:
     shown = [run.outcomes[name] for name in ("answered", "hung up", "broken off", "refused", "error", "unanswered")]
     table.add([mode, *map(str, shown), f"{load:g}", str(files), f"{middle / 1e6:.1f}, {last / 1e6:.1f}"])
     is_level = last - middle <= MAX_GROWTH * requests / 3 and files < 3 * CLIENTS
-    return is_level and load == run.outcomes["unanswered"] == 0 and run.outcomes["answered"] > requests / 2
+    lost = sum(run.outcomes[name] for name in ("refused", "error", "unanswered"))
+    return is_level and load == lost == 0 and run.outcomes["answered"] > requests / 2
 
 
 def main(argv: Sequence[str] | None = None) -> int:

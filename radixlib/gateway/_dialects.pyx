@@ -7,6 +7,16 @@ cdef tuple RESPONSE_ENDS = ("response.completed", "response.incomplete", "respon
 cdef frozenset GENERATED = frozenset(
     "content text reasoning reasoning_content refusal tool_calls function_call audio token_ids output_ids".split()
 )
+# Anthropic's errors have a type and no code, and so do some of the Responses API's.
+cdef dict STATUS_OF_ERROR = {
+    "invalid_request_error": 400,
+    "invalid_prompt": 400,
+    "not_found_error": 404,
+    "request_too_large": 413,
+    "rate_limit_error": 429,
+    "rate_limit_exceeded": 429,
+    "overloaded_error": 503,
+}
 cdef object MAX_COUNT = 2**53
 
 
@@ -22,7 +32,7 @@ cdef News read_event(object value):
     event = as_object(value[0] if isinstance(value, list) and value else value)
     kind = as_text(event.get("type")) or ""
     if kind == "error" or event.get("object") == "error" or event.get("error"):
-        news.error = message_of(event.get("error") or event)
+        read_error(event.get("error") or event, news)
         news.is_last = kind == "error" and "error" in event  # only Anthropic sends nothing after an error
     if kind.startswith("response."):
         read_response(as_object(event.get("response")), news)
@@ -36,6 +46,8 @@ cdef News read_event(object value):
         news.is_last = kind == "message_stop"
     elif "meta_info" in event:
         read_sglang(event, news)
+    elif "stop" in event and "tokens_evaluated" in event:
+        read_llama_cpp(event, news)
     else:
         read_choices(event, news)
     return news
@@ -59,7 +71,7 @@ cdef int read_response(dict response, News news) except -1:
         reason = as_object(response.get("incomplete_details")).get("reason")
         news.stop_reason = as_text(reason or response.get("status"))
     if response.get("error"):
-        news.error = message_of(response["error"])
+        read_error(response["error"], news)
     read_usage(as_object(response.get("usage")), news)
     return 0
 
@@ -87,8 +99,18 @@ cdef int read_sglang(dict event, News news) except -1:
     news.has_token = has_token(event)
     news.stop_reason = as_text(as_object(reason).get("type") or reason)
     if as_object(reason).get("status_code"):  # the engine aborted it, and not at the client's wish
-        news.error = message_of(reason)
+        read_error(reason, news)
     read_usage(details, news)
+    return 0
+
+
+cdef int read_llama_cpp(dict event, News news) except -1:
+    news.has_token, news.is_last = has_token(event), event["stop"] is True
+    if news.is_last:
+        news.stop_reason = as_text(event.get("stop_type")) or "stop"
+        news.prompt_tokens = as_count(event["tokens_evaluated"])
+        news.output_tokens = as_count(event.get("tokens_predicted"))
+        news.cached_tokens = as_count(as_object(event.get("timings")).get("cache_n"))
     return 0
 
 
@@ -107,8 +129,16 @@ cdef bint has_token(dict holder) except -1:
     return False
 
 
-cdef str message_of(object error):
-    return as_text(as_object(error).get("message") or error) or "the engine gave no message"
+cdef int read_error(object error, News news) except -1:
+    details = as_object(error)
+    news.error = as_text(details.get("message") or error) or "the engine gave no message"
+    for name in ("code", "status_code", "type"):
+        value = details.get(name)
+        status = STATUS_OF_ERROR.get(value) if isinstance(value, str) else as_count(value)
+        if status is not None and 400 <= status < 600:
+            news.error_status = status
+            break
+    return 0
 
 
 cdef inline dict as_object(object value):

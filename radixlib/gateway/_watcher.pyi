@@ -6,8 +6,8 @@ from typing_extensions import Buffer
 class AnswerWatcher:
     """Follows one answer, streamed or whole, as a proxy passes its bytes on.
 
-    It knows the chat, completions, Responses, Anthropic and SGLang dialects, and tells them apart by content. Where the
-    chunks begin and end makes no difference. Bytes that it cannot read are passed over, and never raise.
+    It knows the chat, completions, Responses, Anthropic, SGLang and llama.cpp dialects by their content.
+    Where the chunks begin and end makes no difference. Bytes that it cannot read are passed over, and never raise.
     """
     def __init__(self) -> None: ...
     @property
@@ -25,6 +25,9 @@ class AnswerWatcher:
     @property
     def error(self) -> str | None:
         """The message of an error that the engine reported inside the answer, or None."""
+    @property
+    def error_status(self) -> int | None:
+        """The HTTP status that this error stands for, or None if it does not say."""
     @property
     def prompt_tokens(self) -> int | None:
         """The engine's count of the prompt's tokens, the cached ones included, or None."""

@@ -53,8 +53,8 @@ cdef enum Layout:
 cdef class AnswerWatcher:
     """AnswerWatcher()\n--\n\nFollows one answer, streamed or whole, as a proxy passes its bytes on.
 
-    It knows the chat, completions, Responses, Anthropic and SGLang dialects, and tells them apart by content. Where the
-    chunks begin and end makes no difference. Bytes that it cannot read are passed over, and never raise.
+    It knows the chat, completions, Responses, Anthropic, SGLang and llama.cpp dialects by their content.
+    Where the chunks begin and end makes no difference. Bytes that it cannot read are passed over, and never raise.
     """
 
     cdef readonly bint started
@@ -67,6 +67,8 @@ cdef class AnswerWatcher:
     """Why the answer stopped, in the engine's word, or None."""
     cdef readonly object error
     """The message of an error that the engine reported inside the answer, or None."""
+    cdef readonly object error_status
+    """The HTTP status that this error stands for, or None if it does not say."""
     cdef readonly object prompt_tokens
     """The engine's count of the prompt's tokens, the cached ones included, or None."""
     cdef readonly object cached_tokens
@@ -192,7 +194,8 @@ cdef class AnswerWatcher:
         self.done |= news.is_last
         self.id = self.id or news.id
         self.stop_reason = news.stop_reason or self.stop_reason
-        self.error = self.error or news.error
+        if self.error is None:
+            self.error, self.error_status = news.error, news.error_status
         if news.prompt_tokens is not None:
             self.prompt_tokens = news.prompt_tokens
         if news.cached_tokens is not None:
@@ -206,6 +209,8 @@ cdef inline bint is_marker(const char* text, Py_ssize_t at, Py_ssize_t size, bin
     """Whether the word that ends at `at` marks one of the last events. In generated text, every quote is escaped."""
     if ends_with(text, at, b'_reason"') or ends_with(text, at, b'"response"') or ends_with(text, at, b'"error"'):
         return not is_null(text, at + 1, size)
+    if ends_with(text, at, b'"stop_type"'):
+        return True
     if ends_with(text, at, b'"usage"'):  # engines can be asked to put it in every event
         return stopped and not is_null(text, at + 1, size)
     return ends_with(text, at, b"[DONE]") or ends_with(text, at, b'"message_stop"')

@@ -8,6 +8,12 @@ from typing import NamedTuple
 from radixlib.gateway.verdicts import Verdict
 
 
+class Failure(NamedTuple):
+    url: str
+    verdict: Verdict
+    retry_after: float | None = None  # in seconds, if the worker has said
+
+
 class Retry(NamedTuple):
     wait: float | None  # in seconds; None for a worker that the request has not tried
     avoid: tuple[str, ...]
@@ -21,17 +27,23 @@ class RetryPolicy:
     longest_wait: float
     jitter: float  # a share of the wait
 
-    def retries(self, failures: Sequence[tuple[str, Verdict]]) -> Iterator[Retry]:
-        """After these attempts, by worker: ways to make the next one. Take the first for which there is a worker.
+    def retries(self, failures: Sequence[Failure]) -> Iterator[Retry]:
+        """After these attempts: ways to make the next one. Take the first for which there is a worker.
 
-        A worker that has not been tried comes first. Failing that, after a wait, one that was busy or unreachable.
+        A worker that has not been tried comes first. Failing that, after a wait, one that was busy or unreachable,
+        unless it has asked for a longer wait.
         """
-        made = sum(verdict is not Verdict.ELSEWHERE for _, verdict in failures)
-        if made >= self.attempts or failures[-1][1] is Verdict.BAD_REQUEST:
+        made = sum(failure.verdict is not Verdict.ELSEWHERE for failure in failures)
+        if made >= self.attempts or failures[-1].verdict is Verdict.BAD_REQUEST:
             return
-        tried = tuple(dict.fromkeys(url for url, _ in failures))
+        tried = tuple(dict.fromkeys(failure.url for failure in failures))
         yield Retry(None, tried)
-        lasting = tuple(url for url, verdict in failures if verdict in (Verdict.BAD_ANSWER, Verdict.ELSEWHERE))
-        if len(lasting) < len(failures):
-            wait = min(self.first_wait * self.wait_factor ** (len(failures) - len(tried)), self.longest_wait)
-            yield Retry(wait * (1 + random.uniform(-1, 1) * self.jitter), lasting)
+        wait = min(self.first_wait * self.wait_factor ** (len(failures) - len(tried)), self.longest_wait)
+        wait *= 1 + random.uniform(-1, 1) * self.jitter
+        lasting = {
+            url
+            for url, verdict, retry_after in failures
+            if verdict not in (Verdict.BUSY, Verdict.UNREACHABLE) or (retry_after or 0) > wait
+        }
+        if len(lasting) < len(tried):
+            yield Retry(wait, tuple(lasting))

@@ -18,14 +18,15 @@ _FORGET_SECONDS = 3600  # a deployment that LiteLLM has not offered for so long 
 
 # A request's metadata cannot carry our key, since callers share that dict between calls. So an attempt is filed under
 # ("chosen", trace id, deployment) until LiteLLM gives it a call id, then under ("sent", call id, deployment), and
-# after a failure under ("failed", trace id, model group), where its retry finds it.
+# after a failure under ("failed", request, model group), where its retry finds it. All calls of a session may have
+# one trace id, so a request is known by that and its prompt.
 _Key = tuple[str, object, object]
 
 
 @dataclass(slots=True)
 class _Attempt:
     route: Route
-    trace: object
+    request: object
     expires: float
 
 
@@ -62,18 +63,19 @@ class RoutingCallback(CustomLogger):  # type: ignore[misc]
             return healthy_deployments
         (group,), offered = groups, {one["model_info"]["id"]: one for one in healthy_deployments}
         exclude = self._enrol(group, offered, now)
-        failed = self._attempts.pop(("failed", trace, group), None)
         session = (
             request.get("litellm_session_id") or _table(request, "metadata").get("session_id") or request.get("user")
         )
         try:
             body = {**request, **_table(request, "extra_body"), **({"messages": messages} if messages else {})}
             wanted = route_arguments(body, chars_per_token=self.router.chars_per_token)
+            identity = trace, hash(str(wanted["prompt"]))
+            failed = self._attempts.pop(("failed", identity, group), None)
             key, retry_of = None if session is None else str(session), None if failed is None else failed.route
             route = self.router.route(**wanted, model=group, routing_key=key, exclude=exclude, retry_of=retry_of)
         except (NoWorkerError, TypeError, ValueError):
             return healthy_deployments
-        self._file(("chosen", trace, route.worker.url), _Attempt(route, trace, now + self._route_ttl))
+        self._file(("chosen", trace, route.worker.url), _Attempt(route, identity, now + self._route_ttl))
         return [offered[route.worker.url]]
 
     async def async_pre_call_deployment_hook(self, kwargs: dict[str, Any], call_type: object) -> None:
@@ -111,7 +113,7 @@ class RoutingCallback(CustomLogger):  # type: ignore[misc]
     def _fail(self, key: _Key, error: object) -> None:
         attempt = self._attempts.pop(key, None)
         if attempt is not None and report_error(attempt.route, getattr(error, "status_code", None)):
-            self._file(("failed", attempt.trace, attempt.route.worker.model), attempt)
+            self._file(("failed", attempt.request, attempt.route.worker.model), attempt)
 
     def _enrol(self, group: str, offered: Mapping[str, dict[str, Any]], now: float) -> list[str]:
         """Adds the new deployments as workers, and returns the group's others."""

@@ -168,6 +168,7 @@ class RadixRequestRouter(RequestRouter):  # type: ignore[misc]
             wanted = _route_arguments_of(request)
             if getattr(self.prompt_of, "__func__", None) is not RadixRequestRouter.prompt_of:  # overridden
                 wanted["prompt"] = self.prompt_of(request)
+            wanted["streamed"] = False  # Serve tells a router of no token
             self._attempts[key] = _Attempts(weakref.ref(request), wanted)
             # Serve can send or drop a request without calling any hook. A route that is dropped releases itself.
             weakref.finalize(request, self._attempts.pop, key, None)

@@ -71,6 +71,7 @@ FLAGS: dict[str, list[Flag]] = {
         ("host", str, "the address to listen on"),
         ("port", PORT, "the port to listen on; 0 picks a free one"),
         ("api-key", str, "a key for clients, or RADIXLIB_API_KEY; repeat it for more; workers get the first"),
+        ("cors-allowed-origins", str, "the web pages that may call from a browser, or * for all"),
         ("prometheus-port", PORT, "also serve /metrics on this port, with no key"),
         ("prometheus-host", str, "the address for that port"),
         ("max-payload-size", COUNT, "bytes in a request's body; more gets 413"),
@@ -87,7 +88,7 @@ FLAGS: dict[str, list[Flag]] = {
     ],
     "timeouts and retries": [
         ("request-timeout-secs", SECONDS, "the longest that a whole request may take"),
-        ("token-timeout-secs", SECONDS, "the longest wait for a stream's first token, and for each later chunk"),
+        ("token-timeout-secs", SECONDS, "the longest wait for a token, from a worker that shows no sign of work"),
         ("retry-max-retries", number(int, 0), "attempts in all, the first included"),
         ("retry-initial-backoff-ms", number(float, 0), "the first wait before a worker is asked a second time"),
         ("retry-backoff-multiplier", number(float, 1), "how much each such wait grows"),
@@ -109,7 +110,7 @@ FLAGS: dict[str, list[Flag]] = {
 # How --help shows a value, by the last word of its flag. The others are numbers.
 VALUE_NAMES = {"config": "FILE", "capacity": "TOKENS", "headers": "NAME", "host": "ADDRESS", "port": "PORT"}
 VALUE_NAMES |= {"key": "KEY", "level": "LEVEL", "sync": "URL", "endpoint": "PATH", "secs": "SECONDS", "ms": "MS"}
-VALUE_NAMES |= {"alias": "ALIAS=MODEL"}
+VALUE_NAMES |= {"alias": "ALIAS=MODEL", "origins": "URL"}
 REPEATABLE = ("api-key", "model-alias")
 LOG_LEVELS = {"trace": "debug", "debug": "debug", "info": "info", "warn": "warning", "error": "error"}
 
@@ -130,7 +131,7 @@ def make_parser() -> argparse.ArgumentParser:
                 add(f"--{name}", action="store_true", help=text)
                 continue
             default = getattr(DEFAULTS, name.replace("-", "_"))
-            is_list = name == "routing-key-headers"
+            is_list = name in ("routing-key-headers", "cors-allowed-origins")
             text += f" (default: {' '.join(default) if is_list else default})" if default else ""
             action, value = "append" if name in REPEATABLE else "store", VALUE_NAMES.get(name.rpartition("-")[2], "N")
             add(f"--{name}", action=action, type=kind, nargs="*" if is_list else None, metavar=value, help=text)

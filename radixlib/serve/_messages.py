@@ -1,5 +1,6 @@
 """What every layer of the server speaks of: whole replies, and what can go wrong. No HTTP library's types."""
 
+import errno
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -9,6 +10,9 @@ Headers: TypeAlias = Sequence[tuple[str, str]]
 
 ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 JSON = ("Content-Type", "application/json")
+EVENT_STREAM = "text/event-stream"
+# These say that this machine has run out of something, and nothing of the other end.
+OWN_LIMITS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL)
 
 
 class Reply(NamedTuple):
@@ -39,6 +43,10 @@ class HttpError(Exception):
         error = {"message": str(self), "type": kind, "param": None, "code": self.status}
         return msgspec.json.encode({"type": "error", "error": error})
 
+    def event(self) -> bytes:
+        """The same, for a stream that has begun."""
+        return b"event: error\ndata: %b\n\n" % self.body()
+
     def reply(self) -> Reply:
         return Reply(self.status, [JSON, ("Retry-After", "1")] if self.status in (429, 503) else [JSON], self.body())
 
@@ -49,3 +57,5 @@ class WorkerConnectionError(Exception):
     def __init__(self, cause: BaseException, *, is_refusal: bool = False) -> None:
         super().__init__(type(cause).__name__)
         self.is_refusal = is_refusal
+        self.is_timeout = isinstance(cause, TimeoutError)
+        self.is_own_fault = getattr(cause, "errno", None) in OWN_LIMITS

@@ -21,6 +21,7 @@ class Options:
     host: str = "127.0.0.1"
     port: int = 30000
     api_key: Sequence[str] = field(default=(), repr=False)
+    cors_allowed_origins: Sequence[str] = ()
     prometheus_host: str = "127.0.0.1"
     prometheus_port: int | None = None
     max_payload_size: int = 32 * 2**20

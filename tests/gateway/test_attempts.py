@@ -3,7 +3,7 @@
 import pytest
 
 from radixlib.gateway import report_error
-from radixlib.gateway.retries import Retry, RetryPolicy
+from radixlib.gateway.retries import Failure, Retry, RetryPolicy
 from radixlib.gateway.verdicts import Verdict
 from tests.support.routing.fleets import fleet
 
@@ -33,9 +33,11 @@ def test_a_status_ends_a_route(statuses, may_retry, refusals, failures):
         ([("a", BUSY)] * 2, [Retry(None, ("a",)), Retry(2, ())]),
         ([("a", Verdict.UNREACHABLE)] * 3, [Retry(None, ("a",)), Retry(3, ())]),
         ([("a", BUSY)] * 4, []),
+        ([("a", BUSY, 0.5)], [Retry(None, ("a",)), Retry(1, ())]),
+        ([("a", BUSY, 30)], [Retry(None, ("a",))]),
         ([("a", BUSY), ("b", Verdict.BAD_REQUEST)], []),
         ([(url, ELSEWHERE) for url in "abcde"], [Retry(None, tuple("abcde"))]),
     ],
 )
 def test_an_untried_worker_comes_first_and_then_one_that_may_have_recovered(failures, retries):
-    assert list(POLICY.retries(failures)) == retries
+    assert list(POLICY.retries([Failure(*failure) for failure in failures])) == retries

@@ -10,6 +10,7 @@ import pytest
 
 from radixlib.serve import main
 from radixlib.serve._command import reload
+from tests.support.serve import pages
 from tests.support.serve.mocks import WORDS, chat_body, in_fleet, until
 from tests.support.serve.process import launch
 
@@ -21,7 +22,7 @@ GATEWAY_LINE = """smg launch --host=127.0.0.1 --policy cache_aware --cache-thres
 
 @in_fleet
 async def test_a_gateways_launch_line_then_sighup_then_sigterm(fleet, tmp_path):
-    first, second = await fleet.add(), await fleet.add(("stall", 1))
+    first, second = await fleet.add(None, pages.vllm()), await fleet.add(("stall", 1), pages.vllm())
     config, key = tmp_path / "fleet.json", {"Authorization": "Bearer key"}
     config.write_text(json.dumps({"workers": [first.url]}))
     process = await launch(fleet, *GATEWAY_LINE.split(), "--config", config, stderr=subprocess.PIPE)

@@ -55,7 +55,7 @@ async def test_a_body_that_is_left_open_after_its_last_event_is_closed_and_never
     [
         (b"HTTP/1.1 103 Early Hints\r\n\r\nHTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n{}", 200),
         (b"HTTP/1.0 200 OK\r\n\r\n{}", 200),
-        (b"HTTP/1.1 204 No Content\r\n\r\n", 204),
+        (b"HTTP/1.1 204 No Content\r\n\r\n", 502),
         (b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\n{}", 502),
         (b"-ERR unknown command\r\n", 502),
         (b"", 502),

@@ -31,7 +31,8 @@ async def test_an_engines_models_capacity_and_load_are_known_from_the_start(flee
     await fleet.add(pages=told)
     await fleet.start()
     (row,) = (await fleet.get("/workers"))[1]["workers"]
-    assert (row["engine"], row["models"], row["capacity"], row["kv_usage"]) == (kind, ["m"], 4096, 0.25)
+    usage = None if kind == "llamacpp" else 0.25  # asking an idle llama.cpp for its load would keep it awake
+    assert (row["engine"], row["models"], row["capacity"], row["kv_usage"]) == (kind, ["m"], 4096, usage)
     assert [model.id async for model in fleet.openai().models.list()] == ["m"]
     assert [(await fleet.get(f"/v1/models/{name}"))[0] for name in "mx"] == [200, 404]
 

@@ -188,7 +188,7 @@ async def test_a_key_guards_everything_but_health(fleet, caplog):
 
     await fleet.post("/v1/chat/completions", chat_body("private words"), headers={"X-Api-Key": "s3cret"})
     with pytest.raises(aiohttp.ClientResponseError):
-        await fleet.get("/health", headers={"Authorization": "Bearer " + "s3cret" * 2000}, raise_for_status=True)
+        await fleet.get("/health", headers={"Authorization": "Bearer " + "s3cret" * 12_000}, raise_for_status=True)
     assert "answered 500" in caplog.text
     assert "s3cret" not in caplog.text
     assert "private" not in caplog.text

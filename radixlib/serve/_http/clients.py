@@ -1,17 +1,21 @@
 """The clients' side: a listening socket, and one request on it."""
 
+import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import suppress
 from typing import Any
 
-from aiohttp import web
+from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
 
 from radixlib.serve._messages import Headers, HttpError, Reply
 from radixlib.serve._requests.wire import Client
 
 BACKLOG = 2048
+MAX_HEADER_BYTES = 2**16
+# A body may take this many seconds, and one more for each so many bytes that have come.
+UPLOAD_SECONDS, UPLOAD_BYTES_A_SECOND = 30, 10_000
 
 
 def quotes_no_request(record: logging.LogRecord) -> bool:
@@ -35,25 +39,40 @@ class HttpClient:
         self.method, self.path, self.target = request.method, request.path, request.rel_url.raw_path_qs
         self.headers: Mapping[str, str] = request.headers
         self.has_answer = False
+        self.own_headers: Headers = ()
         self.response: web.StreamResponse | None = None
 
     async def read_body(self, limit: int) -> bytes:
-        request, parts, size = self._request, [], 0
+        request = self._request
         if (request.content_length or 0) <= limit:
             if request.headers.get("Expect", "").lower() == "100-continue" and request.transport is not None:
                 request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             try:
-                while size <= limit and (part := await request.content.readany()):
-                    parts.append(part)
-                    size += len(part)
+                body = await self._read_beyond(limit)
             except web.RequestPayloadError as error:
                 raise HttpError(400, f"bad request body: {error}") from None
-            if size <= limit:
-                return b"".join(parts)
+            except TimeoutError:
+                raise HttpError(408, "the request's body came too slowly") from None
+            if len(body) <= limit:
+                return body
         raise HttpError(413, f"the body is over the limit of {limit:,} bytes")
 
+    async def _read_beyond(self, limit: int) -> bytes:
+        """All of it, or a little more than `limit`."""
+        content, parts, size, loop = self._request.content, [], 0, asyncio.get_running_loop()
+        started = loop.time()
+        while size <= limit and not content.at_eof():
+            if not (part := content.read_nowait()):
+                due = min(started + size / UPLOAD_BYTES_A_SECOND, loop.time()) + UPLOAD_SECONDS
+                async with asyncio.timeout_at(due):
+                    part = await content.readany()
+            parts.append(part)
+            size += len(part)
+        return b"".join(parts)
+
     async def send(self, reply: Reply, *, then_close: bool = False) -> None:
-        self.response = response = web.Response(status=reply.status, headers=reply.headers, body=reply.body)
+        headers = [*reply.headers, *self.own_headers]
+        self.response = response = web.Response(status=reply.status, headers=headers, body=reply.body)
         if then_close or not self._request.content.is_eof():
             response.force_close()
         await response.prepare(self._request)
@@ -61,7 +80,9 @@ class HttpClient:
         await response.write_eof()
 
     async def start_stream(self, headers: Headers) -> None:
-        self.response = self._stream = Stream(headers=headers)
+        self.response = self._stream = Stream(headers=[*headers, *self.own_headers])
+        if self._request.version < HttpVersion11:  # which has no chunks, so only the close can end the body
+            self._stream.force_close()
         await self._stream.prepare(self._request)
         self.has_answer = True
 
@@ -82,7 +103,13 @@ class Listener:
     def __init__(self, handle: Callable[[Client], Awaitable[None]]) -> None:
         self._handle = handle
         # Without `handler_cancellation`, a client that has gone would keep its worker busy until the next write.
-        server = web.Server(self._respond, handler_cancellation=True, access_log=None, logger=http_logger)
+        server = web.Server(
+            self._respond,
+            handler_cancellation=True,
+            access_log=None,
+            logger=http_logger,
+            max_field_size=MAX_HEADER_BYTES,
+        )
         self._runner = web.ServerRunner(server, shutdown_timeout=0.1)
         self.url: str | None = None
 

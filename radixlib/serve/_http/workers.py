@@ -6,6 +6,7 @@ do: redirects, cookies, proxy variables and headers of its own. So this drives a
 
 import asyncio
 import ssl
+import time
 from collections import defaultdict
 from functools import lru_cache
 
@@ -21,6 +22,7 @@ NETWORK_ERRORS = (aiohttp.ClientError, aiohttp.EofStream, HttpProcessingError, O
 CONNECT_SECONDS = 5
 IDLE_SECONDS = 3  # engines close an idle connection after 5 s, and a request sent at that moment would be lost
 LINGER_SECONDS = 1
+LIFETIME_SECONDS = 30  # after which a connection takes no more requests, so that a name's new address is followed
 
 
 class Connection:
@@ -31,6 +33,7 @@ class Connection:
         self._prefix, self._host = url.raw_path.rstrip("/"), url.raw_authority
         self.body: aiohttp.StreamReader = aiohttp.EMPTY_PAYLOAD  # of the latest answer
         self._expiry: asyncio.TimerHandle | None = None
+        self._retires_at = time.monotonic() + LIFETIME_SECONDS
         protocol.set_response_params(read_until_eof=True, auto_decompress=False)
 
     async def send(self, method: str, target: str, headers: Headers, data: bytes) -> tuple[int, Headers]:
@@ -42,7 +45,7 @@ class Connection:
             while True:
                 message, self.body = await self._protocol.read()
                 if message.code >= 200:
-                    return message.code, forwardable_headers(message.headers)
+                    return message.code, [pair for pair in forwardable_headers(message.headers) if not is_cors(pair[0])]
         except NETWORK_ERRORS as error:
             raise translated(error) from None
 
@@ -76,7 +79,7 @@ class Connection:
     def claim(self) -> bool:
         """Whether a connection that was idle can take a request."""
         self._expire_in(None)
-        return not (self._transport.is_closing() or self._protocol.should_close)
+        return not (self._transport.is_closing() or self._protocol.should_close or time.monotonic() > self._retires_at)
 
     def _become_idle(self) -> None:
         if self.body.at_eof() and not self._transport.get_write_buffer_size():
@@ -118,6 +121,11 @@ class Connections:
     def close(self) -> None:
         for connection in [one for idle in self._idle.values() for one in idle]:
             connection.abort()
+
+
+def is_cors(name: str) -> bool:
+    """vLLM and SGLang let every web page read their answers. Here that is the server's to decide."""
+    return name[:15].lower() == "access-control-"
 
 
 def translated(error: Exception) -> Exception:

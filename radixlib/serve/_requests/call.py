@@ -1,6 +1,5 @@
 """A client's request, read into what the router and a worker need."""
 
-import re
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,15 +8,13 @@ import msgspec
 
 from radixlib.gateway import forwardable_headers, request_id, route_arguments
 from radixlib.serve._messages import JSON, HttpError
+from radixlib.serve._requests.forms import read_form
 from radixlib.serve._requests.keys import KEY_HEADERS
+from radixlib.serve._requests.routes import FORM_PATHS, MODEL_PATHS, PATHS, PROMPT_PATHS, STORED_RESPONSE_PATH
 from radixlib.serve._requests.wire import Client
 from radixlib.serve._workers.catalog import ANY_WORKER, Choice
 from radixlib.serve.options import Options
 
-GENERATING_PATHS = frozenset(["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/generate"])
-PROMPT_PATHS = GENERATING_PATHS | {"/v1/embeddings"}
-TOKEN_COUNT_PATH = "/v1/messages/count_tokens"
-STORED_RESPONSE_PATH = re.compile(r"/v1/responses/([\w-]+)(/cancel|/input_items)?", re.ASCII)
 # The body is passed on decoded, and the answer must come back plain for its tokens to be seen.
 OWN_HEADERS = frozenset(["content-encoding", "accept-encoding", "expect"])
 
@@ -32,25 +29,28 @@ class Call:
     headers: list[tuple[str, str]]
     data: bytes
     body: dict[str, Any]
-    prompt: Any  # None if the request costs a worker no prefill
+    prompt: Any  # None if the request costs a worker no prefill, and empty if its size is not known
     routing_key: str | None
     stored_id: str | None = None  # a response that only one worker has
     choice: Choice = ANY_WORKER  # of the latest attempt
+    too_short: tuple[str, ...] = ()  # the workers whose context cannot hold it
+    patience: float = 1  # as a multiple of the token timeout
     arrived: float = field(default_factory=time.monotonic)
 
-
-def is_forwarded(method: str, path: str) -> bool:
-    if method == "POST" and (path in PROMPT_PATHS or path == TOKEN_COUNT_PATH):
-        return True
-    return method in ("GET", "POST", "DELETE") and STORED_RESPONSE_PATH.fullmatch(path) is not None
+    @property
+    def is_streamed(self) -> bool:
+        return self.body.get("stream") is True
 
 
 async def read_call(client: Client, options: Options, chars_per_token: float) -> Call:
     path, data = client.path, await client.read_body(options.max_payload_size)
-    stored = None if path in PROMPT_PATHS else STORED_RESPONSE_PATH.fullmatch(path)
-    prompt = None
+    stored = None if path in PATHS else STORED_RESPONSE_PATH.fullmatch(path)
+    prompt = "" if path in MODEL_PATHS else None
     try:
-        body = {} if stored else decode_body(data)
+        if path in FORM_PATHS:
+            body = read_form(data, client.headers.get("Content-Type", ""))
+        else:
+            body = {} if stored else decode_body(data)
         if path in PROMPT_PATHS:
             prompt = route_arguments(body, media_tokens=options.media_tokens, chars_per_token=chars_per_token)["prompt"]
     except (TypeError, ValueError, RecursionError, msgspec.DecodeError) as error:

@@ -3,16 +3,21 @@
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import partial
 
 from radixlib import Route, Router
 from radixlib.serve._messages import HttpError, Reply
-from radixlib.serve._requests.attempt import Answer, AttemptError, Upstream
-from radixlib.serve._requests.call import PROMPT_PATHS, Call, is_forwarded, read_call
+from radixlib.serve._requests.attempt import Answer, Upstream
+from radixlib.serve._requests.call import Call, read_call
+from radixlib.serve._requests.cors import Cors
+from radixlib.serve._requests.failures import AttemptError, as_event, most_telling_reply
 from radixlib.serve._requests.handover import hand_over
+from radixlib.serve._requests.keep_alive import KeepAlive
 from radixlib.serve._requests.keys import Keys
 from radixlib.serve._requests.metrics import Metrics
 from radixlib.serve._requests.placement import Placer
+from radixlib.serve._requests.routes import PATHS, is_forwarded
 from radixlib.serve._requests.status_pages import StatusPages
 from radixlib.serve._requests.wire import Client, WorkerConnections
 from radixlib.serve._workers.roster import Roster
@@ -28,7 +33,8 @@ class Handler:
     def __init__(self, router: Router, roster: Roster, connections: WorkerConnections, options: Options) -> None:
         self._router, self._options, self._keys = router, options, Keys(options.api_key)
         self._placer = Placer(router, roster, options)
-        self._upstream = Upstream(connections, options.token_timeout_secs)
+        self._cors = Cors(options.cors_allowed_origins)
+        self._upstream = Upstream(connections, roster.monitors, options.token_timeout_secs)
         self._drained: asyncio.Event | None = None  # made when draining starts
         self.line, self.in_flight = self._placer.line, 0
         self.metrics = Metrics(router)
@@ -38,17 +44,21 @@ class Handler:
 
     async def handle(self, client: Client) -> None:
         is_counted, status = is_forwarded(client.method, client.path), CLIENT_GONE
+        self._cors.allow(client)
         try:
             if is_counted:
                 status = await self._admit(client)
+            elif client.method == "OPTIONS" and "Origin" in client.headers:
+                await client.send(self._cors.preflight(client))
             else:
-                await client.send(self.pages.page_for(client, is_draining=self._drained is not None))
+                await client.send(await self.pages.page_for(client, is_draining=self._drained is not None))
         except HttpError as error:
             status = error.status
-            await client.send(error.reply(), then_close=self._drained is not None)
+            # A client that is turned away for lack of room does not keep a socket either.
+            await send(client, error.reply(), then_close=self._drained is not None or status == 429)
         finally:
             if is_counted:
-                self.metrics.requests.labels(client.path if client.path in PROMPT_PATHS else "other", status).inc()
+                self.metrics.requests.labels(client.path if client.path in PATHS else "other", status).inc()
 
     def drain(self) -> asyncio.Event:
         """Take no more requests. The event is set once those that are open have ended."""
@@ -69,8 +79,13 @@ class Handler:
         try:
             async with asyncio.timeout(options.request_timeout_secs):
                 call = await read_call(client, options, self._router.chars_per_token)
-                if (reply := await self._attempt(call, client)) is not None:
-                    await client.send(reply)
+                stop_keep_alive = KeepAlive(client).stop if call.is_streamed else lambda: None
+                try:
+                    reply = await self._attempt(call, client, stop_keep_alive)
+                finally:
+                    stop_keep_alive()
+                if reply is not None:
+                    await send(client, reply)
                 return 200 if reply is None else reply.status
         except (TimeoutError, ConnectionError) as error:
             if isinstance(error, TimeoutError) and not client.has_answer:
@@ -82,22 +97,27 @@ class Handler:
             if self._drained is not None and not self.in_flight:
                 self._drained.set()
 
-    async def _attempt(self, call: Call, client: Client) -> Reply | None:
+    async def _attempt(self, call: Call, client: Client, on_answer: Callable[[], None]) -> Reply | None:
         """Tries workers until one answers. Returns the reply to send, or None once a stream has been sent."""
         route: Route | None = await self._placer.first_route(call)
         failures: list[AttemptError] = []
         while route is not None:
             with route:  # whatever ends the request, its load comes back
                 try:
-                    if route.decode_worker is route.worker:
+                    if route.decode_worker is route.worker or (call.prompt is None and call.path in PATHS):
                         with Answer(self._upstream, route.worker, call) as answer:
-                            await answer.open()
+                            await answer.open(partial(self._note_prefill, route, answer))
+                            on_answer()
                             return await self._answer(route, answer, client)
                     async with hand_over(self._upstream, route, call, self.line.wake) as answer:
+                        on_answer()
                         return await self._answer(route, answer, client)
                 except AttemptError as failure:
                     failures.append(failure.with_traceback(None))
                     self._placer.report(route, failure)
+                except HttpError:
+                    route.cancel()
+                    raise
                 finally:
                     self.line.wake()
             route = await self._placer.next_route(call, route, failures)
@@ -105,6 +125,7 @@ class Handler:
 
     async def _answer(self, route: Route, answer: Answer, client: Client) -> Reply | None:
         call, watcher = answer.call, answer.watcher
+        self._placer.note_answer(call, answer.worker)
         if call.path == "/v1/responses" and watcher.id and call.body.get("store") is not False:
             self._router.remember(watcher.id, answer.worker)
         if call.prompt is None or call.body.get("background"):
@@ -112,15 +133,24 @@ class Handler:
         if not answer.is_stream:
             route.release(watcher.cached_tokens)
             return answer.whole_reply()
-        route.first_token(watcher.cached_tokens)
+        self._note_prefill(route, answer)
         self.metrics.first_token.observe(time.monotonic() - call.arrived)
-        self.line.wake()
         await relay(route, answer, client)
         return None
 
+    def _note_prefill(self, route: Route, answer: Answer) -> None:
+        route.first_token(answer.watcher.cached_tokens)
+        self.line.wake()
+
+
+async def send(client: Client, reply: Reply, *, then_close: bool = False) -> None:
+    """As an event, if keep-alives have begun a stream."""
+    await (client.end_stream(as_event(reply)) if client.has_answer else client.send(reply, then_close=then_close))
+
 
 async def relay(route: Route, answer: Answer, client: Client) -> None:
-    await client.start_stream(answer.headers)
+    if not client.has_answer:
+        await client.start_stream(answer.headers)
     chunk, edit, watcher = answer.held, answer.edit, answer.watcher
     while not answer.is_complete:
         await client.write(chunk if edit is None else edit(chunk))  # a slow client holds the worker back here
@@ -129,18 +159,10 @@ async def relay(route: Route, answer: Answer, client: Client) -> None:
             logger.warning("%s broke off an answer", answer.worker.url)
             route.fail(answer.worker)
             if written.endswith(b"\n\n") and watcher.error is None:  # between two events, there is room to explain
-                await client.write(b"event: error\ndata: %b\n\n" % BROKEN_OFF.body())
+                await client.write(BROKEN_OFF.event())
             client.hang_up(at_once=False)
             return
     if watcher.error is not None:
         route.suspect(answer.worker)
     route.release(watcher.cached_tokens)  # the worker has finished, however slowly the client reads
     await client.end_stream(chunk if edit is None else edit(chunk))
-
-
-def most_telling_reply(failures: Sequence[AttemptError]) -> Reply:
-    """That the request is bad, else that the fleet is busy, else any worker's reply."""
-    replies = [(failure.verdict, failure.reply) for failure in reversed(failures) if failure.reply is not None]
-    if not replies:
-        raise HttpError(502, f"no worker answered in {len(failures)} attempt(s); with the last, {failures[-1]}")
-    return min(replies, key=lambda pair: pair[0])[1]

@@ -3,13 +3,14 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from dataclasses import replace
 
 from radixlib import Route
 from radixlib.gateway.verdicts import Verdict
 from radixlib.serve._messages import HttpError
-from radixlib.serve._requests.attempt import Answer, AttemptError, Upstream
-from radixlib.serve._requests.call import GENERATING_PATHS, Call
+from radixlib.serve._requests.attempt import Answer, Upstream
+from radixlib.serve._requests.call import Call
+from radixlib.serve._requests.failures import AttemptError
+from radixlib.serve._requests.routes import HAND_OVER_PATHS
 from radixlib.serve._workers.engines import sglang
 
 
@@ -18,18 +19,13 @@ async def hand_over(
     upstream: Upstream, route: Route, call: Call, on_prefilled: Callable[[], None]
 ) -> AsyncIterator[Answer]:
     """The decode worker's answer, opened. Until then, either side's failure ends both."""
-    try:
-        if call.path not in GENERATING_PATHS:
-            raise HttpError(400, f"{call.path} needs regular workers, and these are split into prefill and decode")
-        for_prefill, for_decode = sglang.handover_fields(route.worker, call.path, call.body)
-    except HttpError:
-        route.cancel()
-        raise
-    headers = [pair for pair in call.headers if not pair[0].lower().startswith(sglang.OVERRIDE_HEADERS)]
-    call = replace(call, headers=headers)
+    if call.path not in HAND_OVER_PATHS:
+        raise HttpError(400, f"{call.path} needs regular workers, and these are split into prefill and decode")
+    for_prefill, for_decode = sglang.handover_fields(route.worker, call.path, call.body)
+    call.headers = [pair for pair in call.headers if not pair[0].lower().startswith(sglang.OVERRIDE_HEADERS)]
 
     async def run_prefill() -> None:
-        await prefill.open()
+        await prefill.open(may_be_empty=True)
         while prefill.is_stream and await prefill.next_chunk():
             pass
         if prefill.is_stream and not prefill.is_complete:

@@ -1,5 +1,6 @@
 """What `/metrics` shows."""
 
+import asyncio
 from collections.abc import Callable
 
 from prometheus_client import (
@@ -36,5 +37,8 @@ class Metrics:
     def add_gauge(self, name: str, text: str, read: Callable[[], float]) -> None:
         Gauge(PREFIX + name, text, registry=self._registry).set_function(read)
 
-    def page(self) -> Reply:
-        return Reply(200, [("Content-Type", CONTENT_TYPE_LATEST)], generate_latest(self._registry))
+    async def page(self) -> Reply:
+        """In a thread, since that takes half a second for a thousand workers."""
+        return Reply(
+            200, [("Content-Type", CONTENT_TYPE_LATEST)], await asyncio.to_thread(generate_latest, self._registry)
+        )

@@ -2,22 +2,26 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from radixlib import CapacityError, NoWorkerError, Route, RouteQueue, Router
+from radixlib import CapacityError, NoWorkerError, Route, RouteQueue, Router, Worker
 from radixlib.gateway.arguments import separation_of
+from radixlib.gateway.retries import Failure
 from radixlib.gateway.verdicts import Verdict, report
 from radixlib.serve._messages import HttpError
-from radixlib.serve._requests.attempt import AttemptError
 from radixlib.serve._requests.call import Call
+from radixlib.serve._requests.failures import AttemptError, UnknownModelError
 from radixlib.serve._requests.queue import WaitingLine
 from radixlib.serve._workers.catalog import ANY_WORKER
 from radixlib.serve._workers.roster import Roster
 from radixlib.serve.options import Options
 
 logger = logging.getLogger("radixlib.serve")
+
+TOO_LONG = re.compile(rb"context|too long|longer than|max\w*.(model.)?len", re.IGNORECASE)
 
 
 class Placer:
@@ -29,8 +33,11 @@ class Placer:
     async def first_route(self, call: Call) -> Route:
         try:
             wanted = self._route_arguments(call)
-        except HttpError:
-            await self._roster.wait_for_first_look()  # a worker that a reload has just added may serve it
+        except HttpError as error:
+            # A worker that a reload has just added may serve it, or one may just have loaded it.
+            await self._roster.wait_for_first_look()
+            if error.status == 404:
+                await self._roster.refresh_models()
             wanted = self._route_arguments(call)
         try:
             if self._queues and call.prompt is not None and "worker" not in wanted:
@@ -50,15 +57,42 @@ class Placer:
         if failure.verdict is Verdict.UNREACHABLE:
             self._roster.probe_soon(failure.worker)
 
+    def note_answer(self, call: Call, worker: Worker) -> None:
+        if call.choice.unlisted_name is not None:
+            self._roster.note_unlisted_name(call.choice.unlisted_name, worker)
+
     async def next_route(self, call: Call, failed: Route, failures: Sequence[AttemptError]) -> Route | None:
-        for wait, avoid in self._retry_policy.retries([(one.worker.url, one.verdict) for one in failures]):
+        last = failures[-1]
+        made = [Failure(one.worker.url, one.verdict, one.retry_after) for one in failures]
+        if isinstance(last, UnknownModelError) and not await self._is_listed_by_now(call):
+            return None
+        if last.verdict is Verdict.BAD_REQUEST and self._fits_elsewhere(call, last):
+            made[-1] = Failure(last.worker.url, Verdict.LACKING)
+        for wait, avoid in self._retry_policy.retries(made):
             if wait is not None:
                 await asyncio.sleep(wait)
             wanted = self._route_arguments(call)
-            wanted["exclude"] += avoid
+            wanted["exclude"] += avoid + call.too_short
             with suppress(NoWorkerError):
                 return self._router.route(**wanted, retry_of=failed if wait is None else None)
         return None
+
+    async def _is_listed_by_now(self, call: Call) -> bool:
+        """A worker does not know the model. Then only one that lists it is worth asking."""
+        self._roster.note_not_loaded(call.choice.adapter)
+        await self._roster.refresh_models()
+        self._route_arguments(call)
+        return call.choice.unlisted_name is None
+
+    def _fits_elsewhere(self, call: Call, failure: AttemptError) -> bool:
+        """Whether the prompt is too long for that worker, and another has a longer context."""
+        monitor = self._roster.monitors.get(failure.worker.base_url)
+        if monitor is None or failure.reply is None or not TOO_LONG.search(failure.reply.body):
+            return False
+        if (context := monitor.facts.context) is None:
+            return False
+        call.too_short = self._roster.workers_with_context_up_to(context)
+        return not call.choice.fields.keys() <= set(call.too_short)
 
     async def _wait_for_route(self, call: Call, wanted: dict[str, Any]) -> Route:
         """A worker that joins during the wait may serve another model. The request then waits anew."""
@@ -82,10 +116,10 @@ class Placer:
             call.choice = ANY_WORKER if owner is not None else catalog.any_worker()
         else:
             call.choice = catalog.resolve(call.body, call.path)
-        model, adapter, exclude, _ = call.choice
+        model, adapter, exclude, *_ = call.choice
         if owner in exclude:
             raise HttpError(400, "the previous response is on a worker that does not serve this model")
         if owner is not None:
-            return {"prompt": prompt, "worker": owner, "exclude": ()}
+            return {"prompt": prompt, "worker": owner, "exclude": (), "streamed": call.is_streamed}
         wanted = {"prompt": prompt, "model": model, "routing_key": call.routing_key, "exclude": exclude}
-        return wanted | separation_of(call.body, adapter)
+        return wanted | separation_of(call.body, adapter) | {"streamed": call.is_streamed}

@@ -5,9 +5,9 @@ from typing import Any
 
 from radixlib import Router
 from radixlib.serve._messages import HttpError, Reply, json_reply
-from radixlib.serve._requests.call import PROMPT_PATHS
 from radixlib.serve._requests.keys import Keys
 from radixlib.serve._requests.metrics import Metrics
+from radixlib.serve._requests.routes import PATHS
 from radixlib.serve._requests.wire import Client
 from radixlib.serve._workers.roster import Roster
 
@@ -16,17 +16,17 @@ class StatusPages:
     def __init__(self, router: Router, roster: Roster, keys: Keys, metrics: Metrics) -> None:
         self._router, self._roster, self._keys, self._metrics = router, roster, keys, metrics
 
-    def page_for(self, client: Client, *, is_draining: bool) -> Reply:
+    async def page_for(self, client: Client, *, is_draining: bool) -> Reply:
         path = client.path
         is_page = path in ("/health", "/metrics", "/workers", "/v1/models") or path.startswith("/v1/models/")
         if not is_page or client.method not in ("GET", "HEAD"):
-            status = 405 if is_page or path in PROMPT_PATHS else 404
+            status = 405 if is_page or path in PATHS else 404
             raise HttpError(status, f"{client.method} {client.target.partition('?')[0][:200]} is not served")
         if path == "/health":
             return self._health(is_draining)
         self._keys.check(client.headers)
         if path == "/metrics":
-            return self._metrics.page()
+            return await self._metrics.page()
         if path == "/workers":
             return json_reply({"workers": self._describe_workers()})
         cards = self._roster.catalog.cards
@@ -59,4 +59,4 @@ class StatusPages:
         """On the port that has only the metrics."""
         is_scrape = client.path == "/metrics" and client.method in ("GET", "HEAD")
         refusal = HttpError(404, "only GET /metrics is served on this port")
-        await client.send(self._metrics.page() if is_scrape else refusal.reply())
+        await client.send(await self._metrics.page() if is_scrape else refusal.reply())

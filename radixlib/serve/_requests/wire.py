@@ -14,9 +14,10 @@ class Client(Protocol):
     target: str  # the path and the query, as the client wrote them
     headers: Mapping[str, str]  # in any letter case; `items` gives repeated ones too
     has_answer: bool  # it has been sent a status
+    own_headers: Headers  # for whatever answer it gets
 
     async def read_body(self, limit: int) -> bytes:
-        """Decompressed. Raises `HttpError` if it is damaged, or longer than `limit`."""
+        """Decompressed. Raises `HttpError` if it is damaged, too slow, or longer than `limit`."""
 
     async def send(self, reply: Reply, *, then_close: bool = False) -> None:
         """Returns once the client has taken it."""

@@ -1,6 +1,6 @@
 """Which workers may answer a request for a model. SGLang and llama.cpp answer to any name, so that is decided here."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -20,11 +20,12 @@ class Listing:
 
     def __init__(self, worker: Worker, facts: Facts | None) -> None:
         self.worker, self.is_known = worker, facts is not None or worker.model is not None
-        self.engine, self.cards = (UNKNOWN_ENGINE, []) if facts is None else (facts.engine, facts.models)
+        self.engine, cards = (UNKNOWN_ENGINE, []) if facts is None else (facts.engine, facts.models)
+        self.cards = {card["id"]: card for card in cards}
         self.bases: dict[str, str] = {  # by adapter
-            card["id"]: card["parent"] for card in self.cards if isinstance(card.get("parent"), str)
+            card["id"]: card["parent"] for card in cards if isinstance(card.get("parent"), str)
         }
-        models = [card for card in self.cards if card["id"] not in self.bases]
+        models = [card for card in cards if card["id"] not in self.bases]
         self.models = {card["id"] for card in models} | ({worker.model} if worker.model else set())
         self.has_several_models = len({str(card.get("root") or card["id"]) for card in models}) > 1
 
@@ -46,21 +47,28 @@ class Choice(NamedTuple):
     adapter: str | None
     exclude: tuple[str, ...]
     fields: Mapping[str, Mapping[str, Any]]  # by the URL of each worker that may answer, what to set in the body
+    unlisted_name: str | None = None  # the request's, if no worker lists it
 
 
 ANY_WORKER = Choice(None, None, (), {})
 
 
 class Catalog:
-    """It never changes: a new one is made when any worker's listing does."""
+    """It never changes: a new one is made when any worker's listing does.
 
-    def __init__(self, listings: Sequence[Listing], aliases: Mapping[str, str]) -> None:
-        self._listings, self._aliases = listings, aliases
+    `on_demand` are adapters that vLLM has loaded when it was asked for them, as it does with a resolver.
+    """
+
+    def __init__(
+        self, listings: Sequence[Listing], aliases: Mapping[str, str], on_demand: Collection[str] = ()
+    ) -> None:
+        self._listings, self._aliases, self._on_demand = listings, aliases, frozenset(on_demand)
         self._pools = {listing.worker.model for listing in listings}
-        self._adapters = {adapter for listing in listings for adapter in listing.bases}
+        self._adapters: set[str] = set().union(*(listing.bases for listing in listings))
         self.cards: dict[str, dict[str, Any]] = {}
-        for card in (card for listing in listings for card in listing.cards):
-            self.cards.setdefault(card["id"], card)
+        for listing in listings:
+            if not listing.cards.keys() <= self.cards.keys():
+                self.cards |= {name: card for name, card in listing.cards.items() if name not in self.cards}
         for model in filter(None, self._pools):
             self.cards.setdefault(model, {"id": model, "object": "model", "created": 0, "owned_by": "radixlib"})
         silent = {one.worker.base_url for one in listings if one.is_known and not one.models and not one.bases}
@@ -94,6 +102,8 @@ class Catalog:
             names = ":".join([name or "", *adapters[:1]])[:200]
             asked = f"the model {names!r}" if names else "a request that names no model"
             raise HttpError(choice, REFUSALS[choice].format(asked=asked, path=path))
+        if wanted.has_other_name:
+            choice = choice._replace(unlisted_name=name)
         if choice.model is None and not is_listed:  # its prompts match only those under the same name
             choice = choice._replace(model=name)
         return choice._replace(adapter=adapters[0]) if wanted.has_other_adapter else choice
@@ -112,6 +122,10 @@ class Catalog:
         if not holders:
             return 404 if all(listing.is_known for listing in self._listings) else 503
         adapter = wanted.name if wanted.name in self._adapters else next(iter(wanted.adapters), None)
+        if adapter is not None and adapter == wanted.name and adapter in self._on_demand:
+            bases = {one.bases[adapter] for one in holders if adapter in one.bases}
+            others = [one for one in self._listings if one.engine.checks_model and one.models & bases]
+            holders = list(dict.fromkeys([*holders, *others]))
         able = {one: {} if wanted.has_other_adapter else one.fields_for(adapter, path) for one in holders}
         pools = dict.fromkeys(one.worker.model for one, fields in able.items() if fields is not None)
         if not pools:

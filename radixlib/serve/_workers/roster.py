@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 
 from radixlib import Router, Worker
 from radixlib.serve._workers.catalog import Catalog, Listing
@@ -14,6 +16,11 @@ from radixlib.serve.options import Options
 
 logger = logging.getLogger("radixlib.serve")
 
+POLL_GAP = 0.002  # seconds between two engines' polls, where all are due at once
+REFRESH_GAP = 0.1  # the fewest seconds between two refreshes of the models, besides that gap for each engine
+REFRESH_TIMEOUT = 2
+MAX_UNLISTED_NAMES = 1024
+
 
 class Roster:
     def __init__(self, router: Router, get_page: GetPage, options: Options) -> None:
@@ -23,7 +30,20 @@ class Roster:
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._subscriptions = Subscriptions(router)
         self._names: dict[str, object] = {}  # by engine, what the catalog was made from
-        self.catalog = Catalog([], options.model_alias)
+        self._listings: dict[Worker, Listing] = {}
+        self._catalog, self._is_catalog_stale = Catalog([], options.model_alias), False
+        self._slow: set[Monitor] = set()
+        self._refresh: asyncio.Task[None] | None = None  # that has not begun to read
+        self._refreshed_at = -math.inf
+        # Names that vLLM answered to before any worker listed them, and whether that still seems to work everywhere.
+        self._loads_on_demand: dict[str, bool] = {}
+
+    @property
+    def catalog(self) -> Catalog:
+        """It is made when it is needed, so a thousand readings that each change it cost one."""
+        if self._is_catalog_stale:
+            self._make_catalog()
+        return self._catalog
 
     def configure(self, wanted: Sequence[Entry]) -> None:
         """Make these the workers. Those that stay keep their index, and those that go finish their requests."""
@@ -38,45 +58,105 @@ class Roster:
         for entry in entries.values():
             self._entries.setdefault(entry.base_url, []).append(entry)
         for base_url in self.monitors.keys() - self._entries.keys():
-            self.monitors.pop(base_url).looked.set()
+            self.monitors[base_url].looked.set()
+            self._slow.discard(self.monitors.pop(base_url))
             self._tasks.pop(base_url).cancel()
-        for base_url in self._entries:
-            if base_url not in self.monitors:
-                self.monitors[base_url] = Monitor(base_url, self._get_page, self._options, self._apply)
-                self._tasks[base_url] = asyncio.create_task(self.monitors[base_url].run())
-            self._update(self.monitors[base_url], restarted=False)
-        self._names.clear()
-        self._make_catalog()
+            self._names.pop(base_url, None)
+        for number, base_url in enumerate([url for url in self._entries if url not in self.monitors]):
+            self.monitors[base_url] = Monitor(base_url, self._get_page, self._options, self._apply)
+            self._tasks[base_url] = asyncio.create_task(self.monitors[base_url].run(number * POLL_GAP))
+        for monitor in self.monitors.values():
+            self._update(monitor, restarted=False)
+        self._is_catalog_stale = True
 
     async def wait_for_first_look(self) -> None:
         for monitor in list(self.monitors.values()):
             await monitor.looked.wait()
+        if self._is_catalog_stale:  # which also names the workers that cannot be used
+            self._make_catalog()
+
+    async def refresh_models(self) -> None:
+        """Read every engine's models anew. Callers share a reading, so unknown names cannot flood the engines."""
+        if self._refresh is None:
+            self._refresh = asyncio.create_task(self._refresh_models())
+        await asyncio.shield(self._refresh)
+
+    def note_unlisted_name(self, name: str, worker: Worker) -> None:
+        """The worker has answered to it."""
+        monitor = self.monitors.get(worker.base_url)
+        if monitor is not None and monitor.facts.engine.checks_model and name not in self._loads_on_demand:
+            self._loads_on_demand[name], self._is_catalog_stale = True, True
+            if len(self._loads_on_demand) > MAX_UNLISTED_NAMES:
+                del self._loads_on_demand[next(iter(self._loads_on_demand))]
+
+    def note_not_loaded(self, adapter: str | None) -> None:
+        if adapter is not None and self._loads_on_demand.get(adapter):
+            self._loads_on_demand[adapter], self._is_catalog_stale = False, True
+
+    def workers_with_context_up_to(self, tokens: int) -> tuple[str, ...]:
+        short = [monitor for monitor in self.monitors.values() if (monitor.facts.context or math.inf) <= tokens]
+        return tuple(worker.url for monitor in short for worker in monitor.workers)
 
     def probe_soon(self, worker: Worker) -> None:
         if worker.base_url in self.monitors:
             self.monitors[worker.base_url].doubted.set()
 
     async def close(self) -> None:
-        for task in self._tasks.values():
+        tasks = [*self._tasks.values(), *filter(None, [self._refresh])]
+        for task in tasks:
             task.cancel()
-        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+        await asyncio.gather(*tasks, return_exceptions=True)
         self._subscriptions.close()
 
+    async def _refresh_models(self) -> None:
+        loop = asyncio.get_running_loop()
+        await asyncio.sleep(self._refreshed_at + REFRESH_GAP + POLL_GAP * len(self.monitors) - loop.time())
+        self._refresh, self._refreshed_at, readings = None, loop.time(), []
+        for monitor in list(self.monitors.values()):
+            readings.append(asyncio.create_task(monitor.refresh_models()))
+            await asyncio.sleep(0 if len(readings) % 16 else POLL_GAP * 4)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*readings), REFRESH_TIMEOUT)
+
     def _apply(self, monitor: Monitor, restarted: bool) -> None:
+        if self.monitors.get(monitor.base_url) is not monitor:  # it has been removed during a refresh
+            return
+        was_slow = monitor in self._slow
+        self._slow.add(monitor) if monitor.is_slow else self._slow.discard(monitor)
+        was_up = [worker.healthy for worker in monitor.workers]
         try:
             self._update(monitor, restarted)
         except (TypeError, ValueError) as error:
             logger.warning("%s reports something that the router refuses: %s", monitor.base_url, error)
+        if was_up != [worker.healthy for worker in monitor.workers] or monitor.is_slow != was_slow:
+            for slow in self._slow - {monitor}:
+                self._update(slow, restarted=False)
         cards = [(card["id"], card.get("parent"), card.get("root")) for card in monitor.facts.models]
         names = cards, monitor.facts.engine, monitor.was_read, len(monitor.facts.ranks)
         if restarted or self._names.get(monitor.base_url) != names:
-            self._names[monitor.base_url] = names
-            self._make_catalog()
+            self._names[monitor.base_url], self._is_catalog_stale = names, True
+            for worker in monitor.workers:
+                self._listings.pop(worker, None)
+
+    def _is_last_resort(self, monitor: Monitor) -> bool:
+        """Slow probes never empty a pool: an engine that only times out stays while no other could take its place."""
+
+        def services(one: Monitor) -> set[tuple[str, str | None]]:
+            models = [card["id"] for card in one.facts.models if not card.get("parent")] or [None]
+            return {(entry.role, entry.model or model) for entry in self._entries[one.base_url] for model in models}
+
+        needed = services(monitor) if monitor.is_slow else set()
+        for other in self.monitors.values() if needed else ():
+            if other.healthy and not other.facts.is_asleep and not (needed := needed - services(other)):
+                break
+        return bool(needed)
 
     def _update(self, monitor: Monitor, restarted: bool) -> None:
         router, facts = self._router, monitor.facts
         reports_load = monitor.has_fresh_load and not self._options.disable_load_monitoring
         monitor.has_fresh_load = False
+        is_up = (monitor.healthy or self._is_last_resort(monitor)) and not facts.is_asleep
+        monitor.workers = []
         for entry in self._entries[monitor.base_url]:
             # A rank that is missing from one reading has not gone: only a restart changes their number for the less.
             count = max(len(facts.ranks), 1 if restarted else len(entry.workers), 1) if entry.rank is None else 1
@@ -87,10 +167,11 @@ class Roster:
                 for worker in entry.workers:
                     router.reset_worker(worker.url)
                 self._subscriptions.follow(entry)
+            monitor.workers += entry.workers
             for worker in entry.workers:
                 number = worker.rank or 0
                 rank = facts.ranks[number] if number < len(facts.ranks) else Rank()
-                router.set_healthy(worker.url, monitor.healthy and (monitor.is_identified or entry.model is not None))
+                router.set_healthy(worker.url, is_up and (monitor.is_identified or entry.model is not None))
                 router.set_max_load(worker.url, entry.max_load)
                 if (capacity := entry.capacity or rank.capacity or worker.capacity) != worker.capacity:
                     router.set_capacity(worker.url, capacity)
@@ -113,12 +194,13 @@ class Roster:
         entry.workers = []
 
     def _make_catalog(self) -> None:
-        listings = [
-            Listing(worker, self.monitors[base_url].facts if self.monitors[base_url].was_read else None)
-            for base_url, entries in self._entries.items()
-            for entry in entries
-            for worker in entry.workers
-        ]
-        unused_before, self.catalog = self.catalog.nameless, Catalog(listings, self._options.model_alias)
-        for url in self.catalog.nameless - unused_before:
+        self._listings = {
+            worker: self._listings.get(worker) or Listing(worker, monitor.facts if monitor.was_read else None)
+            for monitor in map(self.monitors.__getitem__, self._entries)
+            for worker in monitor.workers
+        }
+        unused_before, self._is_catalog_stale = self._catalog.nameless, False
+        on_demand = filter(self._loads_on_demand.get, self._loads_on_demand)
+        self._catalog = Catalog(list(self._listings.values()), self._options.model_alias, list(on_demand))
+        for url in self._catalog.nameless - unused_before:
             logger.warning("%s lists no model while others do, so it is not used; give it a `model` in --config", url)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from contextlib import suppress
 
 import pytest
 
@@ -142,3 +143,15 @@ async def test_the_manuals_sample(fleet, sample):
     exec(sample, names)
     assert await names["ask"]("hi") == "".join(WORDS)
     assert [worker.capacity for worker in names["callback"].router.workers] == [500_000] * 2
+
+
+@in_fleet
+async def test_a_sessions_next_call_is_no_retry(fleet):
+    theirs, ours = await start(fleet, None, None)
+    for number in range(6):
+        for engine in fleet.engines:
+            engine.fault = None if number % 2 else 500
+        with suppress(litellm.InternalServerError):
+            await theirs.acompletion("chat", say("word " * 2000, str(number)), litellm_trace_id="one")
+        await idle(ours)
+    assert (ours.stats().failures, sum(fleet.counts())) == (0, 6)

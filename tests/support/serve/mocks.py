@@ -34,7 +34,7 @@ def event(document, *, named=False):
 def chat_answer(_):
     usage = {"prompt_tokens": 9, "completion_tokens": 3, "prompt_tokens_details": {"cached_tokens": CACHED_TOKENS}}
     chunks = [event({"choices": [{"index": 0, "delta": {"content": word}}]}) for word in WORDS]
-    start = event({"choices": [{"index": 0, "delta": {"role": "assistant", "content": ""}}]})
+    start = event({"id": "chat", "choices": [{"index": 0, "delta": {"role": "assistant", "content": ""}}]})
     choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": "".join(WORDS)}}
     stop = event({"choices": [{"index": 0, "delta": {"content": ""}, "finish_reason": "stop"}]})
     end = stop + event({"choices": [], "usage": usage}) + b"data: [DONE]\n\n"

@@ -1,4 +1,6 @@
-"""What each engine says about itself, cut down to the fields that are read. The names are those of its source."""
+"""What each engine says about itself, cut down to the fields that are read. The recordings have the same."""
+
+from datetime import UTC, datetime
 
 
 def models(owner, *names, adapters=(), share_weights=True):
@@ -34,12 +36,14 @@ def sglang(*, model="m", ranks=1, started=1.0, waiting=0, adapters=()):
         }
         for rank in range(ranks)
     ]
-    return {**models("sglang", model, adapters=adapters), "/v1/loads": {"process_start_time": started, "loads": loads}}
+    now = datetime.fromtimestamp(started + 0.5, UTC).isoformat()
+    report = {"timestamp": now, "process_start_time": started, "loads": loads}
+    return {**models("sglang", model, adapters=adapters), "/v1/loads": report}
 
 
 def llama_cpp(*, model="m", started=1):
     props = {
-        "default_generation_settings": {"n_ctx": 1024},
+        "default_generation_settings": {"n_ctx": 4096},
         "total_slots": 4,
         "endpoint_slots": True,
         "media_marker": f"<__media_{started}__>",

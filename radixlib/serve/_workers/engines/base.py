@@ -25,9 +25,13 @@ class Engine:
     name: str | None = None
     checks_model = False  # it refuses a model that it does not have, where the others answer to any name
 
-    def pages(self) -> Sequence["Reader"]:
-        """A reader for each page that tells more than its models."""
+    def pages(self, *, is_in_use: bool) -> Sequence["Reader"]:
+        """A reader for each page that tells more than its models. It `is_in_use` if its load is of interest now."""
         return ()
+
+    def advice(self, facts: "Facts") -> str | None:
+        """What its pages leave unknown, and what to do about it."""
+        return None if facts.ranks else "its capacity, ranks and load cannot be read; give --capacity"
 
     def adapter_fields(self, base: str, adapter: str, path: str) -> dict[str, Any] | None:
         """What a request's body needs for the engine to apply an adapter. None if it cannot, on that route."""
@@ -48,7 +52,24 @@ class Facts:
     loaded_adapters: list[str] = field(default_factory=list)
     process: object = None  # differs from one start of the engine to the next
     tokens_served: float | None = None  # only grows until then
+    alive_at: float | None = None  # a time, by the engine's clock, at which that start was known to be over
+    tokens_generated: float | None = None
+    slots: int = 0
+    slot_context: int | None = None
     shows_slots: bool = False
+    is_asleep: bool = False  # it holds requests until somebody wakes it
+
+    @property
+    def context(self) -> int | None:
+        """The most tokens of one request."""
+        lengths = [card.get("max_model_len") for card in self.models]
+        return self.slot_context or max((length for length in lengths if isinstance(length, int)), default=None)
+
+    def has_worked_since(self, earlier: "Facts") -> bool:
+        def signs(facts: Facts) -> object:
+            return facts.tokens_served, facts.tokens_generated, [rank.kv_usage for rank in facts.ranks]
+
+        return bool(earlier.ranks) and signs(self) != signs(earlier)
 
     def is_restart_of(self, earlier: "Facts") -> bool:
         if self.process is not None and earlier.process is not None:

@@ -5,8 +5,10 @@ random room in which the two meet. The KV goes directly between them.
 """
 
 import secrets
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
 import msgspec
@@ -24,7 +26,7 @@ MAX_CHOICES = 1024
 class Sglang(Engine):
     name = "sglang"
 
-    def pages(self) -> Sequence[Reader]:
+    def pages(self, *, is_in_use: bool) -> Sequence[Reader]:
         return [read_loads]
 
     def adapter_fields(self, base: str, adapter: str, path: str) -> dict[str, Any] | None:
@@ -52,7 +54,13 @@ async def read_loads(fetch: Fetch, facts: Facts) -> Facts:
             None if waiting is None else float(waiting + load.get("num_unreceived_uncached_tokens", 0)),
             float(load.get("token_usage", 0)),
         )
-    return replace(facts, ranks=ranks, loaded_adapters=adapters, process=report.get("process_start_time"))
+    facts = replace(facts, ranks=ranks, loaded_adapters=adapters)
+    # Each of its HTTP processes has a start time of its own. But all had started by the time that the first answered.
+    started = report.get("process_start_time")
+    if started is not None and (facts.alive_at is None or float(started) > facts.alive_at):
+        now = datetime.fromisoformat(report["timestamp"]).timestamp() if "timestamp" in report else time.time()
+        return replace(facts, process=started, alive_at=max(now, float(started)))
+    return facts
 
 
 def rank_fields(path: str, rank: int) -> dict[str, Any]:

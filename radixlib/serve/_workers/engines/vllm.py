@@ -14,6 +14,8 @@ METRICS = (
     b"vllm:gpu_cache_usage_perc{",
     b"vllm:lora_requests_info{",
     b"vllm:prompt_tokens_total{",
+    b"vllm:generation_tokens_total{",
+    b"vllm:engine_sleep_state{",
     b"process_start_time_seconds ",
 )
 
@@ -21,8 +23,15 @@ METRICS = (
 class Vllm(Engine):
     name, checks_model = "vllm", True
 
-    def pages(self) -> Sequence[Reader]:
+    def pages(self, *, is_in_use: bool) -> Sequence[Reader]:
         return [read_metrics]
+
+    def advice(self, facts: Facts) -> str | None:
+        if facts.ranks:
+            return None
+        return (
+            "its /metrics tells no ranks, capacity or load; drop --disable-log-stats, or give --capacity and URL@RANK"
+        )
 
     def adapter_fields(self, base: str, adapter: str, path: str) -> dict[str, Any] | None:
         return {"model": adapter}
@@ -39,13 +48,18 @@ async def read_metrics(fetch: Fetch, facts: Facts) -> Facts:
     ranks = {
         number: Rank() for number in sorted({int(one.labels["engine"]) for one in samples if "engine" in one.labels})
     }
-    process = served = None
+    process = served = generated = None
+    is_asleep = False
     adapter_uses = []
     for name, labels, value, *_ in samples:
         if name == "process_start_time_seconds":  # absent when several processes serve the API
             process = value
         elif name == "vllm:prompt_tokens_total":
             served = (served or 0) + value
+        elif name == "vllm:generation_tokens_total":
+            generated = (generated or 0) + value
+        elif name == "vllm:engine_sleep_state":
+            is_asleep |= labels["sleep_state"] == "awake" and not value
         elif name == "vllm:lora_requests_info":
             adapter_uses.append((value, labels))
         elif name == "vllm:cache_config_info":
@@ -58,7 +72,8 @@ async def read_metrics(fetch: Fetch, facts: Facts) -> Facts:
     names = (name for _, labels in adapter_uses for name in labels["running_lora_adapters"].split(",") if name)
     adapters = list(dict.fromkeys(names))[: int(adapter_uses[0][1]["max_lora"])] if adapter_uses else []
     known = list(ranks.values())[:MAX_RANKS]
-    return replace(facts, ranks=known, loaded_adapters=adapters, process=process, tokens_served=served)
+    facts = replace(facts, ranks=known, loaded_adapters=adapters, process=process, is_asleep=is_asleep)
+    return replace(facts, tokens_served=served, tokens_generated=generated)
 
 
 def capacity_of(config: dict[str, str], ranks: int) -> int | None:

@@ -1,0 +1,45 @@
+"""A real vLLM answers as it did when the mocks' recordings were made. Run by `make test-vllm`."""
+
+import os
+from contextlib import contextmanager
+
+from tests.support.serve.recording import CHAT, COMPLETION, ENDLESS, Recorder
+from tests.support.vllm.servers import SERVER, SETTINGS, serving, wait_for
+
+STREAMED = {"stream": True}
+
+
+@contextmanager
+def recording(recorder, log, *flags):
+    flags = ["--model", os.environ["RADIXLIB_TEST_MODEL"], *SETTINGS.split(), "--served-model-name", "m", *flags]
+    with serving([*SERVER, *flags], log) as client:
+        recorder.port = int(client.url.rpartition(":")[2])
+        yield client
+
+
+def test_vllm_answers_as_recorded(tmp_path):
+    recorder = Recorder()
+    with recording(recorder, tmp_path / "log", "--max-num-seqs", "1", "--max-num-queued-reqs", "2") as client:
+        recorder.record_routes()
+        for page in "/health", "/v1/models", "/metrics":
+            recorder.record(page, page)
+        recorder.record("hidden reasoning", "/v1/chat/completions", CHAT | STREAMED | {"include_reasoning": False})
+        recorder.record("count", "/v1/messages/count_tokens", CHAT)
+        recorder.record("tokenize", "/tokenize", COMPLETION)
+        recorder.record("detokenize", "/detokenize", {"model": "m", "tokens": [15]})
+        recorder.record("a route of another kind of model", "/v1/embeddings", {"model": "m", "input": "Hello"})
+
+        running = recorder.begin("/v1/chat/completions", ENDLESS | STREAMED)
+        waiting = recorder.begin("/v1/chat/completions", ENDLESS | STREAMED)
+        wait_for(lambda: client.metric("num_requests_running") == client.metric("num_requests_waiting") == 1)
+        recorder.record("full", "/v1/chat/completions", CHAT)
+        recorder.record("full, streamed", "/v1/chat/completions", CHAT | STREAMED)
+        client.post("/sleep?level=0")
+        running()
+        recorder.exchanges["aborted, streamed"] = waiting()
+        for page in "/health", "/metrics":
+            recorder.record(f"{page}, asleep", page)
+
+    with recording(recorder, tmp_path / "log", "--disable-log-stats"):
+        recorder.record("/metrics, restarted without statistics", "/metrics")
+    recorder.check("vllm")
