@@ -74,3 +74,8 @@ def test_a_salt_and_an_image_count_as_in_any_body():
     found = route_arguments_of_call([SimpleNamespace(**body)], "sql")
     assert found == route_arguments(body, adapter="sql")
     assert (len(found["prompt"]) // 4 // 100, found["namespace"]) == (9, ("sql", "team"))
+
+
+def test_only_a_body_that_asks_for_a_stream_is_streamed():
+    bodies = [BODY, BODY | {"stream": False}, BODY | {"stream": None}, BODY | {"stream": True}]
+    assert [route_arguments(body)["streamed"] for body in bodies] == [False, False, False, True]

@@ -4,6 +4,7 @@ from contextlib import suppress
 
 import pytest
 
+from radixlib import RouteQueue
 from tests.support.routing.fleets import CACHE_AWARE, Clock, fleet, tokens
 
 
@@ -12,13 +13,31 @@ def hang_up(route):
         raise TimeoutError
 
 
-def test_a_long_whole_answer_is_no_late_prefill():
+def routed(router, clock, prompt, streamed):
+    return router.route(prompt, streamed=streamed)
+
+
+def queued(router, clock, prompt, streamed):
+    queue = RouteQueue(router)
+    queue.put(prompt, streamed=streamed)
+    return queue.poll()[0].route
+
+
+def heard_of(router, clock, prompt, streamed):
+    peer = fleet(urls="a", clock=clock, replica="peer")
+    route = peer.route(prompt, streamed=streamed)
+    router.apply_updates(peer.take_updates())
+    return route
+
+
+@pytest.mark.parametrize("send", [routed, queued, heard_of])
+def test_a_long_whole_answer_is_no_late_prefill(send):
     def wait_behind(streamed):
-        router = fleet(urls="a", clock=(clock := Clock()))
+        router = fleet(urls="a", clock=(clock := Clock()), replica="one")
         with router.route(tokens(1, 1000)) as stream:
             clock.now += 0.1
             stream.first_token()
-        with router.route(tokens(2, 1000), streamed=streamed):
+        with send(router, clock, tokens(2, 1000), streamed):
             clock.now += 4
             return router.worker_stats()[0].expected_wait
 

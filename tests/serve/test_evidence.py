@@ -6,6 +6,8 @@ import itertools
 import json
 from unittest import mock
 
+import pytest
+
 from radixlib.serve._http import workers
 from radixlib.serve._workers import roster
 from tests.support.serve import pages
@@ -164,3 +166,18 @@ async def test_many_readings_make_few_catalogues(fleet):
         await fleet.start(*[None] * 30)
         assert await fleet.chat() == WORDS
     assert made.call_count <= 3
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@in_fleet
+async def test_only_a_stream_can_be_late_with_its_first_token(fleet, stream):
+    await fleet.start(None, flags="")
+    await fleet.chat("word " * 2000)
+    engine = fleet.engines[0]
+    engine.fault = "stall", 0
+    answer = asyncio.create_task(fleet.post(CHAT, chat_body(stream=stream)))
+    await until(lambda: len(engine.seen) == 2)
+    fleet.skipped += 20
+    assert (fleet.router.worker_stats()[0].expected_wait > 10) == stream
+    engine.go_on.set()
+    await answer

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from radixlib.gateway import AnswerWatcher
 from tests.support.serve import mocks, pages
 from tests.support.serve.mocks import chat_body, in_fleet, until
 from tests.support.serve.recording import documents, fields, recorded, series
@@ -132,3 +133,12 @@ def test_the_answers_that_other_tests_break_have_only_real_fields(name):
     events = {"type": "text/event-stream", "body": b"".join([start, *chunks, end]).decode()}
     made_up = [*documents(events), whole]
     assert fields(made_up) <= fields([one for exchange in exchanges for one in documents(exchange)])
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_the_watcher_sees_each_real_answer_start_and_end(engine):
+    for name in [*ANSWERS, *(() if engine == "vllm" else ("generate", "generate, streamed"))]:
+        watcher = AnswerWatcher()
+        watcher.feed(recorded(engine)[name]["body"].encode())
+        watcher.close()
+        assert (watcher.started, watcher.error, bool(watcher.stop_reason)) == (True, None, True), name
