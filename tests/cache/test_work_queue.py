@@ -125,5 +125,5 @@ def test_simulated_engines_answer_sooner_with_the_least_work_first(fleet):
 
 
 def test_an_unknown_order_is_named():
-    with pytest.raises(ConfigError, match="did you mean 'least_work'"):
+    with pytest.raises(ConfigError, match="unknown order 'leastwrk'; it must be fcfs or least_work"):
         simulate(generate_trace()[:1], order="leastwrk")
