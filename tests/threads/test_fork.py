@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 
 import pytest
 
@@ -68,4 +69,7 @@ def test_a_child_is_refused_only_what_another_thread_was_in_the_middle_of(make_c
     finally:
         go_on.set()
         thread.join()
+    # `join` returns before the thread has exited, and a fork meanwhile can copy AddressSanitizer's allocator locked.
+    while os.path.exists(f"/proc/self/task/{thread.native_id}"):
+        time.sleep(0.001)
     assert outcome_in_child(busy) == WORKED
