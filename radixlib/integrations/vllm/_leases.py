@@ -25,6 +25,7 @@ class BlockIds:
         return None if allow_none and not self.ids else (self.ids.copy(),)
 
 
+_FIRST_PEEK_BLOCKS = 64
 _NO_BLOCKS = BlockIds([])
 
 
@@ -92,7 +93,13 @@ class LeaseManager:
     def _peek(self, request: Any) -> int:
         if not self.prefix_cache_lookup_enabled(request):
             return 0
-        cached = self.manager.cache.peek(key_of(request, self._block_size), namespace_of(request))
+        # Reading a list costs its whole length, and most waiting prompts miss early. So ever longer starts are tried.
+        peek, namespace, end = self.manager.cache.peek, namespace_of(request), _FIRST_PEEK_BLOCKS * self._block_size
+        while 2 * end < request.num_tokens:
+            if (cached := peek(key_of(request, self._block_size, 0, end), namespace)) < end:
+                return cached
+            end *= 8
+        cached = peek(key_of(request, self._block_size), namespace)
         return min(cached, self._round_down(request.num_tokens - 1))  # the last token is always computed
 
     def allocate_slots(

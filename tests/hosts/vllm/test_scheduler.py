@@ -285,3 +285,16 @@ def test_the_events_of_leases_add_up_to_what_is_cached(setup):
     _, copies = announced([*engine.events, *engine.scheduler.kv_cache_manager.take_events()])
     assert set(copies.values()) == {1}
     assert len(copies) * BLOCK == engine.scheduler.kv_cache_manager.manager.cache.total_size
+
+
+@needs_leases
+def test_a_look_up_in_stages_finds_what_a_whole_one_does(monkeypatch):
+    monkeypatch.setattr("radixlib.integrations.vllm._leases._FIRST_PEEK_BLOCKS", 1)
+    scheduler, cached = start("leases").scheduler, list(range(1, 20 * BLOCK + 1))
+    leases = scheduler.kv_cache_manager
+    with leases.manager.acquire(cached) as lease:
+        lease.commit(len(cached))
+    for blocks in (0, 1, 2, 7, 8, 9, 20):
+        prompt = cached[: blocks * BLOCK] + [0] * (21 - blocks) * BLOCK
+        request = make_request("waiting", prompt, 1, hasher_for(scheduler))
+        assert leases.get_num_cached_tokens(request) == blocks * BLOCK
