@@ -5,12 +5,8 @@ import math
 import pytest
 
 from radixlib import CircuitBreaker, NoWorkerError
-from tests.support.routing.fleets import POLICIES, Clock, fleet, matches, pick, split_fleet, tokens
+from tests.support.routing.fleets import POLICIES, Clock, fleet, hang_up, matches, pick, split_fleet, tokens
 from tests.support.routing.sick_fleet import SickFleet
-
-
-def hang_up(route):
-    route.__exit__(ConnectionResetError, None, None)
 
 
 @pytest.mark.parametrize("policy", POLICIES)

@@ -1,16 +1,9 @@
 """Requests of which the router hears nothing until they end."""
 
-from contextlib import suppress
-
 import pytest
 
 from radixlib import RouteQueue
-from tests.support.routing.fleets import CACHE_AWARE, Clock, fleet, tokens
-
-
-def hang_up(route):
-    with suppress(TimeoutError), route:
-        raise TimeoutError
+from tests.support.routing.fleets import CACHE_AWARE, Clock, fleet, hang_up, tokens
 
 
 def routed(router, clock, prompt, streamed):

@@ -84,3 +84,7 @@ def scores(router, prompt=(), **request):
 
 def loads(router):
     return {worker.url: worker.load for worker in router.workers}
+
+
+def hang_up(route):
+    route.__exit__(ConnectionResetError, None, None)

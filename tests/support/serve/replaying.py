@@ -9,9 +9,9 @@ from tests.support.serve.recording import recorded
 class Replaying(Engine):
     """It answers each POST with the exchange that `says` names, and each GET with the page as it was in `state`."""
 
-    def __init__(self, engine, says, state=None):
+    def __init__(self, engine, says):
         super().__init__()
-        self.exchanges, self.says, self.state = recorded(engine), says, state
+        self.exchanges, self.says, self.state = recorded(engine), says, None
 
     async def handle(self, request):
         if request.method == "POST":
