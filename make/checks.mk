@@ -16,7 +16,8 @@ sanitize-build: build $(VENV)/.extra-dev
 	cd $(SANITIZED) && CFLAGS="$(SANITIZE_FLAGS)" $(abspath $(BIN))/python setup.py --quiet build_ext --inplace
 
 sanitize-vector: sanitize-build
-	$(call SANITIZED_PYTEST,0,$(addprefix tests/,core cache routing events gateway threads fuzz integrations/test_kv_events.py))
+	$(call SANITIZED_PYTEST,0,$(addprefix tests/,core cache routing events gateway threads fuzz integrations/test_kv_events.py \
+		integrations/test_vllm_tickets.py))
 
 # The two paths differ only in the kernels, so this one runs the tests that drive those hardest.
 sanitize-portable: sanitize-build

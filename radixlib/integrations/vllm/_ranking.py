@@ -1,12 +1,9 @@
 """Block hashes in the order of an eviction policy."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from radixlib import Node, RadixCache
+from radixlib.integrations._vllm_tickets import Tickets, tree_key
 
 # The tree's page for one block is the first 64 bits of its hash, which covers the adapter, the salt and the media.
 WORDS = 2
@@ -16,48 +13,29 @@ class Ranking:
     """A `RadixCache` of prefixes' hashes.
 
     vLLM holds a block for each hash in each KV group, at times several or none, and may drop any of them. So the tree's
-    slots are not block ids but tickets that stand for hashes, and a victim is looked up in vLLM's own table.
+    slots are not block ids but tickets that stand for hashes.
     """
 
-    def __init__(self, eviction: Any) -> None:
+    def __init__(self, eviction: Any, blocks: list[Any], groups: int) -> None:
         self.tree = RadixCache(WORDS, eviction)
-        self.hashes: set[bytes] = set()
-        self._hash_of_ticket: dict[int, bytes] = {}
-        self._unused_tickets: list[int] = []
+        self._blocks, self._groups = blocks, groups
+        self.tickets = Tickets(blocks, groups)
 
-    def match(self, hashes: Sequence[bytes], *, count: bool) -> Node:
-        return self.tree.match_prefix(_key(hashes), count=count).node
+    def match(self, hashes: list[bytes], *, count: bool) -> Node:
+        return self.tree.match_prefix(tree_key(hashes), count=count).node
 
-    def add(self, hashes: Sequence[bytes], after: Node, priority: int, **ending: Any) -> Node:
+    def add(self, hashes: list[bytes], after: Node, priority: int, **ending: Any) -> Node:
         """`hashes` are from the start of a request, and lead through `after`."""
-        hashes = hashes[after.depth // WORDS :]
-        unused = self._unused_tickets
-        issued = len(self._hash_of_ticket) + len(unused)
-        unused.extend(range(issued, issued + len(hashes) - len(unused)))
-        first = len(unused) - len(hashes)
-        tickets = unused[first:]
-        result = self.tree.insert(_key(hashes), tickets, priority=priority, after=after, **ending)
-        known = result.prefix_len // WORDS
-        del unused[first + known :]
-        self._hash_of_ticket.update(zip(tickets[known:], hashes[known:], strict=True))
-        self.hashes.update(hashes[known:])
+        key = tree_key(hashes[after.depth // WORDS :])
+        result = self.tree.insert(key, self.tickets.offer(len(key) // WORDS), priority=priority, after=after, **ending)
+        self.tickets.issue(key[result.prefix_len :], (after.depth + result.prefix_len) // WORDS)
         return result.node
 
-    def evict(self, count: int) -> list[bytes]:
-        tickets = self.tree.evict(count * WORDS).slots.tolist()
-        hashes = list(map(self._hash_of_ticket.pop, tickets))
-        self.hashes.difference_update(hashes)
-        self._unused_tickets += tickets
-        return hashes
+    def evict(self, count: int) -> list[Any] | None:
+        """The free blocks of so many victims, or None if there is no victim."""
+        tickets = self.tree.evict(count * WORDS).slots
+        return self.tickets.redeem(tickets) if len(tickets) else None
 
     def clear(self) -> None:
         self.tree.reset()
-        self.hashes.clear()
-        self._hash_of_ticket.clear()
-        self._unused_tickets.clear()
-
-
-def _key(hashes: Sequence[bytes]) -> NDArray[np.uint32]:
-    if not hashes:
-        return np.empty(0, np.uint32)
-    return np.frombuffer(b"".join(hashes), np.uint32).reshape(len(hashes), -1)[:, :WORDS].ravel()
+        self.tickets = Tickets(self._blocks, self._groups)

@@ -6,6 +6,7 @@ and never output.
 
 from collections import OrderedDict
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import Any
 
 from radixlib.integrations._advice import Advice
@@ -14,6 +15,7 @@ from radixlib.integrations.vllm._ranking import Ranking
 _GROUP_BYTES = 4
 # Window and recurrent groups have blocks for few hashes. Beyond this many for each block, the ranking drops the rest.
 _HASHES_PER_BLOCK = 16
+_ID_OF = attrgetter("block_id")
 
 
 def key_of(block_hash: bytes, group: int) -> bytes:
@@ -25,10 +27,9 @@ class Victims:
     """Puts itself around a `BlockPool`'s free queue. When a prefix goes, its blocks of all KV groups go together."""
 
     def __init__(self, pool: Any, block_sizes: Iterable[int], eviction: Any, advice: Advice) -> None:
-        self.ranking = Ranking(eviction)
         self._pool, self._queue, self._advice = pool, pool.free_block_queue, advice
         sizes = [block_size // pool.hash_block_size for block_size in block_sizes]
-        self._suffixes = [key_of(b"", group) for group in range(len(sizes))]
+        self.ranking = Ranking(eviction, pool.blocks, len(sizes))
         self._most_hashes = _HASHES_PER_BLOCK * max(sizes) * pool.num_gpu_blocks
         # Free blocks that go before any victim, each with the key that it had when it was given up.
         self._spare: OrderedDict[int, tuple[Any, bytes]] = OrderedDict()
@@ -43,22 +44,18 @@ class Victims:
         self._give_up_blocks([block for block in blocks if block is not None and block.prev_free_block is not None])
 
     def limit_ranking(self) -> None:
-        if (surplus := len(self.ranking.hashes) - self._most_hashes) > 0:
-            self._give_up_blocks(self._free_blocks_of_victims(surplus) or [])
+        if (surplus := len(self.ranking.tickets) - self._most_hashes) > 0:
+            self._give_up_blocks(self.ranking.evict(surplus) or [])
 
     def clear(self) -> None:
         self.ranking.clear()
         self._spare.clear()
 
     def _sort_freed(self, blocks: list[Any]) -> None:
-        """A block is spare if its hash is not ranked, or if hits go to another block with that hash."""
-        ranked, serving, spare = self.ranking.hashes, self._pool.cached_block_hash_to_block.get_one_block, self._spare
-        for block in blocks:
-            key = block.block_hash
-            if key is None or key[:-_GROUP_BYTES] not in ranked or serving(key) is not block:
-                spare[block.block_id] = block, key
-            elif block.block_id in spare:  # a hit has revived it
-                del spare[block.block_id]
+        if self._spare:  # a hit has revived those that are freed again
+            for revived in self._spare.keys() & map(_ID_OF, blocks):
+                del self._spare[revived]
+        self._give_up_blocks(self.ranking.tickets.record(blocks, self._pool.cached_block_hash_to_block.get_one_block))
 
     def _give_up_blocks(self, blocks: list[Any]) -> None:
         self._spare.update([(block.block_id, (block, block.block_hash)) for block in blocks])
@@ -80,26 +77,12 @@ class Victims:
             if spare:
                 block, key = spare.popitem(last=False)[1]
                 blocks = [block] if block.prev_free_block is not None and block.block_hash == key else []
-            elif (blocks := self._free_blocks_of_victims(count - len(taken))) is None:
+            elif (blocks := self.ranking.evict(count - len(taken))) is None:
                 return
             self._give_up_blocks(blocks[count - len(taken) :])
             for block in blocks[: count - len(taken)]:
                 remove(block)
                 taken.append(block)
-
-    def _free_blocks_of_victims(self, count: int) -> list[Any] | None:
-        """Of so many hashes, or None if there is no victim."""
-        if not (victims := self.ranking.evict(count)):
-            return None
-        serving = self._pool.cached_block_hash_to_block.get_one_block
-        free = [
-            block
-            for key in [victim + suffix for suffix in self._suffixes for victim in victims]
-            if (block := serving(key)) is not None and block.prev_free_block is not None and block.block_hash == key
-        ]
-        # As in vLLM, a block goes before its parent, and so do the events that announce it.
-        free.sort(key=lambda block: block.block_hash_num_tokens or 0, reverse=True)
-        return free
 
     def _count_empty(self, most: int) -> int:
         """vLLM keeps the blocks that hold nothing at the front of its queue."""

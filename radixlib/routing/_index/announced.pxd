@@ -1,8 +1,8 @@
 cimport cython
 from libc.stdint cimport int32_t, int64_t, uint32_t
 
+from radixlib._core.block_table cimport BlockTable
 from radixlib.routing._index.block_runs cimport Runs
-from radixlib.routing._index.block_table cimport BlockTable
 from radixlib.routing._index.holdings cimport Matches
 
 

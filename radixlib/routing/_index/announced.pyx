@@ -5,6 +5,14 @@ from libc.stdint cimport uint64_t
 from libc.string cimport memset
 
 from radixlib._core.arguments cimport check_flag
+from radixlib._core.block_table cimport (
+    BlockPlace,
+    table_bucket,
+    table_free,
+    table_prefetch,
+    table_remove,
+    table_reserve,
+)
 from radixlib._core.event_types cimport CPU, GPU, NO_GROUP, BlockRemoved, BlockStored, hashes_of, tokens_of
 from radixlib._core.ids cimport MAX_LENGTH
 from radixlib._core.kernels cimport mismatch
@@ -20,14 +28,6 @@ from radixlib.routing._index.block_runs cimport (
     blocks_of,
     depth_after,
     hash_of,
-)
-from radixlib.routing._index.block_table cimport (
-    BlockPlace,
-    table_bucket,
-    table_free,
-    table_prefetch,
-    table_remove,
-    table_reserve,
 )
 from radixlib.routing._index.holdings cimport grow_zeroed
 

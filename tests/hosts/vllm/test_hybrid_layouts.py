@@ -129,7 +129,7 @@ def test_prompts_that_are_aborted_leave_no_endless_ranking():
         send(engine, number, range(200 * number, 200 * number + 150))
         engine.step()
         engine.scheduler.finish_requests(str(number), RequestStatus.FINISHED_ABORTED)
-    assert len(engine.scheduler.advisor.ranking.hashes) <= 16 * 12
+    assert len(engine.scheduler.advisor.ranking.tickets) <= 16 * 12
 
 
 @main_layouts

@@ -23,7 +23,7 @@ cdef struct BlockPlace:
     int32_t index
 
 
-# One worker's blocks by the engine's hash: linear probing, at most five eighths full. All zeros is the empty table.
+# One engine's blocks by the engine's hash: linear probing, at most five eighths full. All zeros is the empty table.
 cdef struct BlockTable:
     BlockPlace* buckets
     size_t capacity
