@@ -1,8 +1,7 @@
 """The CPU time of vLLM's whole scheduler, with the stock cache and with each manager."""
 
 import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
+import itertools
 from functools import partial
 from typing import NamedTuple
 
@@ -10,10 +9,12 @@ import numpy as np
 
 from benchmarks.engines.inside_vllm.engine import ADVISOR, LAYOUTS, LEASES, STOCK, Engine, conditions, missed
 from benchmarks.harness.report import LiveTable, figure
+from benchmarks.harness.turns import Pause, in_turns
 from radixlib.replay import Trace
 
 ROUNDS = 3
 BATCH = 256
+TURN = 10  # requests or decode steps
 
 
 class Size(NamedTuple):
@@ -25,34 +26,42 @@ class Size(NamedTuple):
 FULL, SMALL = Size(4 * 10**6, 700, 160), Size(10**6, 140, 64)
 
 
-@contextmanager
-def busy_engine(size: Size, options, hashing: bool, layout: str = "Dense") -> Iterator[Engine]:
+def busy_engine(size: Size, options, hashing: bool, layout: str = "Dense") -> Engine:
     scheduling = {"max_num_seqs": BATCH, "max_num_batched_tokens": 8192, "async_scheduling": True}
     block = 512 if layout == "Recurrent" else 16  # vLLM makes a block as large as a state
     engine = Engine.start(options, size.capacity, block, layout=layout, hashing=hashing, **scheduling)
     gc.collect()
     gc.freeze()  # as vLLM does once it has started
-    yield engine
-    gc.unfreeze()
+    return engine
 
 
-def ms_per_request(trace: Trace, size: Size, options, hashing: bool, layout: str = "Dense", waiting: int = 16) -> float:
-    with busy_engine(size, options, hashing, layout) as engine:
-        for index in range(size.requests):
-            engine.feed(index, trace.tokens(index).tolist(), int(trace.output_lengths[index]), waiting)
-        engine.drain()
-    return 1e3 * engine.seconds / size.requests
+def ms_per_request(
+    trace: Trace, size: Size, options, hashing: bool, pause: Pause, layout: str = "Dense", waiting: int = 16
+) -> float:
+    engine = busy_engine(size, options, hashing, layout)
+    for index in range(size.requests):
+        if index % TURN == 0:
+            pause()
+        engine.feed(index, trace.tokens(index).tolist(), int(trace.output_lengths[index]), waiting)
+    for step in itertools.count():
+        if step % (4 * TURN) == 0:
+            pause()
+        if not engine.scheduler.has_unfinished_requests():
+            return 1e3 * engine.seconds / size.requests
+        engine.step()
 
 
-def ms_per_decode_step(trace: Trace, size: Size, options, hashing: bool) -> float:
-    with busy_engine(size, options, hashing) as engine:
-        for index in range(BATCH):
-            engine.add(index, trace.tokens(index)[:2000].tolist(), 1000)
-        while engine.step()[0].total_num_scheduled_tokens > BATCH:
-            pass
-        engine.seconds = 0
-        for _ in range(size.decode_steps):
-            assert engine.step()[0].total_num_scheduled_tokens == BATCH
+def ms_per_decode_step(trace: Trace, size: Size, options, hashing: bool, pause: Pause) -> float:
+    engine = busy_engine(size, options, hashing)
+    for index in range(BATCH):
+        engine.add(index, trace.tokens(index)[:2000].tolist(), 1000)
+    while engine.step()[0].total_num_scheduled_tokens > BATCH:
+        pass
+    engine.seconds = 0
+    for step in range(size.decode_steps):
+        if step % TURN == 0:
+            pause()
+        assert engine.step()[0].total_num_scheduled_tokens == BATCH
     return 1e3 * engine.seconds / size.decode_steps
 
 
@@ -77,12 +86,13 @@ COMPARISONS = {
 
 
 def speed(trace: Trace, size: Size = FULL) -> bool:
-    """Each row is the median of rounds in which the stock scheduler and the plug-in alternate."""
+    """Each row is the median of rounds in which the stock scheduler and the plug-in take turns."""
     table = LiveTable(["Scheduler's CPU time for", "Stock, ms", "radixlib, ms", "Speed"])
     good = True
     for measure, rows in COMPARISONS.items():
         sides = [(STOCK, True), *((options, hashing) for _, options, hashing, _ in rows)]
-        stock, *ours = np.array([[measure(trace, size, *side) for side in sides] for _ in range(ROUNDS)]).T
+        jobs = [partial(measure, trace, size, *side) for side in sides]
+        stock, *ours = np.array([in_turns(jobs) for _ in range(ROUNDS)]).T
         for (label, _, _, must), costs in zip(rows, ours, strict=True):
             ratio = np.median(stock / costs)
             medians = [figure(np.median(side)) for side in (stock, costs)]
