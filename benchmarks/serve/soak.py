@@ -21,7 +21,7 @@ from aiohttp import web
 
 from benchmarks.harness import report
 from tests.support.serve import pages
-from tests.support.serve.mocks import ANSWERS, Engine, until
+from tests.support.serve.mocks import Engine, until
 from tests.support.serve.recording import recorded
 from tests.support.serve.routers import OURS, RouterProcess, running
 
@@ -46,8 +46,6 @@ class Quirky(Engine):
             return web.Response(text="<html>", content_type="text/html")
         while self.fault in ("frozen", "asleep"):
             await self.go_on.wait()
-        if not stream and self.fault in (("stall", 0), ("stall", 1)):  # nothing could tell it from a long answer
-            return web.json_response(ANSWERS[request.path](self)[-1])
         return await (self.answer(request, body) if isinstance(self.fault, str) else super().answer(request, body))
 
 

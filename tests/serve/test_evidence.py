@@ -39,10 +39,10 @@ class Watched(Engine):
 class Working(Engine):
     """Its count of tokens grows from each reading to the next."""
 
-    served = itertools.count()
+    served, tells = itertools.count(), staticmethod(pages.vllm)
 
     async def handle(self, request):
-        self.pages.update(pages.vllm(served=next(self.served)))
+        self.pages.update(self.tells(served=next(self.served)))
         return await super().handle(request)
 
 
@@ -54,6 +54,21 @@ async def test_an_engine_that_is_seen_to_work_outlasts_the_token_timeout(fleet):
     await asyncio.sleep(1.5)
     engine.go_on.set()
     assert (await answer, fleet.counts()) == (WORDS, [1])
+
+
+@pytest.mark.parametrize("tells", [pages.vllm, pages.sglang])
+@in_fleet
+async def test_a_whole_answer_waits_while_its_engine_counts_steps_and_no_longer(fleet, tells):
+    hung, other = await fleet.add(("stall", 0), kind=Working), await fleet.add(pages=tells() | {"/health": 503})
+    hung.tells = tells
+    await fleet.start(flags=f"{QUICK} --token-timeout-secs 0.5")
+    answer = asyncio.create_task(fleet.post(CHAT, chat_body(stream=False)))
+    await until(lambda: hung.busy)
+    other.pages["/health"] = ""
+    await asyncio.sleep(1)
+    assert not answer.done()
+    hung.served = itertools.repeat(next(hung.served))
+    assert ((await answer)[0], fleet.counts()) == (200, [1, 1])
 
 
 @in_fleet

@@ -24,6 +24,7 @@ MAX_HELD_BYTES = 2**20
 MAX_ERROR_BYTES = 2**14  # a longer body of embeddings or scores is an answer, and is not parsed
 # A request that has timed out may only be long, so each further worker gets this many times as long.
 MORE_PATIENCE = 4
+RECHECK_SECONDS = 1
 
 
 class Upstream(NamedTuple):
@@ -162,17 +163,19 @@ class Answer:
     def _watch(self) -> None:
         """One timer serves a whole answer, where a timeout would set a new one for each chunk.
 
-        An engine that is seen to work is left to it. So is one that owes a whole answer, unless it fails its probes.
+        An engine that is seen to work is left to it. A whole answer may only be long, so it is given up only once its
+        engine fails its probes, or is seen to stand still.
         """
         due, monitor = self._chunk_due, self._monitor
         if monitor is not None:
             due = max(due, monitor.worked_at + self._timeout)
-        if not (self.call.is_streamed or self.is_stream) and (monitor is None or monitor.healthy):
-            due = math.inf
+        has_failed = monitor is not None and (not monitor.healthy or monitor.stood_still_at >= due)
         if (left := due - self._loop.time()) > 0:
             self._watchdog = self._loop.call_later(min(left, self._timeout), self._watch)
-        else:
+        elif self.call.is_streamed or self.is_stream or has_failed:
             self._time_out()
+        else:
+            self._watchdog = self._loop.call_later(min(RECHECK_SECONDS, self._timeout), self._watch)
 
     def _time_out(self) -> None:
         self._connection.time_out()

@@ -43,6 +43,7 @@ class Monitor:
         self.is_slow = False  # it is out only because its probes time out, as they do in a long prefill
         self.workers: list[Worker] = []
         self.worked_at = -math.inf  # when its pages last showed it at work, by the loop's clock
+        self.stood_still_at = -math.inf  # when its own counters last showed that it had done nothing
         self.on_sleep: set[Callable[[], None]] = set()
         self.facts = Facts()
         self.was_read = False  # it has said what it serves, or that it does not tell
@@ -132,6 +133,8 @@ class Monitor:
             logger.info("%s has restarted, so its cache is empty", self.base_url)
         elif facts.has_worked_since(earlier):
             self.worked_at = asyncio.get_running_loop().time()
+        elif is_whole and facts.progress is not None:
+            self.stood_still_at = asyncio.get_running_loop().time()
         self.facts, self.has_fresh_load = facts, has_fresh_load
         if is_whole:
             self._advise()

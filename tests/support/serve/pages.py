@@ -17,6 +17,7 @@ def vllm(*, model="m", ranks=1, started=None, served=0, size='kv_cache_size_toke
             f'vllm:cache_config_info{{block_size="16",engine="{rank}",{size}}} 1.0',
             f'vllm:kv_cache_usage_perc{{engine="{rank}",model_name="{model}"}} {0.25 * (rank + 1)}',
             f'vllm:prompt_tokens_total{{engine="{rank}",model_name="{model}"}} {served}',
+            f'vllm:generation_tokens_total{{engine="{rank}",model_name="{model}"}} 0',
         ]
     for time, names in enumerate(uses):
         labels = f'max_lora="2",running_lora_adapters="{names}",waiting_lora_adapters=""'
@@ -25,7 +26,7 @@ def vllm(*, model="m", ranks=1, started=None, served=0, size='kv_cache_size_toke
     return {**models("vllm", model, adapters=adapters), "/metrics": "\n".join(lines) + "\n"}
 
 
-def sglang(*, model="m", ranks=1, started=1.0, waiting=0, adapters=()):
+def sglang(*, model="m", ranks=1, started=1.0, waiting=0, served=0, adapters=()):
     loads = [
         {
             "dp_rank": rank,
@@ -33,6 +34,7 @@ def sglang(*, model="m", ranks=1, started=1.0, waiting=0, adapters=()):
             "token_usage": 0.25 * (rank + 1),
             "num_waiting_uncached_tokens": waiting,
             "num_unreceived_uncached_tokens": 0,
+            "total_prefill_uncached_tokens": served,
         }
         for rank in range(ranks)
     ]

@@ -53,7 +53,7 @@ class Facts:
     process: object = None  # differs from one start of the engine to the next
     tokens_served: float | None = None  # only grows until then
     alive_at: float | None = None  # a time, by the engine's clock, at which that start was known to be over
-    tokens_generated: float | None = None
+    progress: object = None  # counters that change with each step, if it has any
     slots: int = 0
     slot_context: int | None = None
     shows_slots: bool = False
@@ -67,7 +67,7 @@ class Facts:
 
     def has_worked_since(self, earlier: "Facts") -> bool:
         def signs(facts: Facts) -> object:
-            return facts.tokens_served, facts.tokens_generated, [rank.kv_usage for rank in facts.ranks]
+            return facts.progress, [rank.kv_usage for rank in facts.ranks]
 
         return bool(earlier.ranks) and signs(self) != signs(earlier)
 

@@ -21,6 +21,7 @@ from radixlib.serve._workers.engines.base import MAX_RANKS, Engine, Facts, Fetch
 # SGLang can be set to take these over the body's fields, which would let a client send a worker to any host.
 OVERRIDE_HEADERS = ("x-override-bootstrap-", "x-override-routed-", "x-override-disagg-")
 MAX_CHOICES = 1024
+PROGRESS = ("total_prefill_uncached_tokens", "decode_moments", "num_used_tokens")
 
 
 class Sglang(Engine):
@@ -54,7 +55,8 @@ async def read_loads(fetch: Fetch, facts: Facts) -> Facts:
             None if waiting is None else float(waiting + load.get("num_unreceived_uncached_tokens", 0)),
             float(load.get("token_usage", 0)),
         )
-    facts = replace(facts, ranks=ranks, loaded_adapters=adapters)
+    progress = [[load.get(name) for name in PROGRESS] for load in loads.values() if PROGRESS[0] in load]
+    facts = replace(facts, ranks=ranks, loaded_adapters=adapters, progress=progress or None)
     # Each of its HTTP processes has a start time of its own. But all had started by the time that the first answered.
     started = report.get("process_start_time")
     if started is not None and (facts.alive_at is None or float(started) > facts.alive_at):

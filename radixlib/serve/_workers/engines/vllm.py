@@ -73,7 +73,7 @@ async def read_metrics(fetch: Fetch, facts: Facts) -> Facts:
     adapters = list(dict.fromkeys(names))[: int(adapter_uses[0][1]["max_lora"])] if adapter_uses else []
     known = list(ranks.values())[:MAX_RANKS]
     facts = replace(facts, ranks=known, loaded_adapters=adapters, process=process, is_asleep=is_asleep)
-    return replace(facts, tokens_served=served, tokens_generated=generated)
+    return replace(facts, tokens_served=served, progress=None if generated is None else (served, generated))
 
 
 def capacity_of(config: dict[str, str], ranks: int) -> int | None:
