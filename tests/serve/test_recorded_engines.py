@@ -106,6 +106,19 @@ async def test_sglangs_two_http_processes_are_one_start(fleet):
 
 
 @in_fleet
+async def test_vllm_with_two_api_processes_names_no_start_but_its_counters_show_one(fleet):
+    await replay(fleet, "vllm", "chat, streamed", flags=QUICK)
+    (mock,), router = fleet.engines, fleet.router
+    await fleet.post(CHAT, chat_body("word " * 100))
+    assert router.stats().index_size
+    mock.state = "restarted with two processes"
+    await until(lambda: not router.stats().index_size)
+    await fleet.post(CHAT, chat_body("word " * 100))
+    await asyncio.sleep(0.1)
+    assert router.stats().index_size and router.workers[0].capacity and len(router.workers) == 1
+
+
+@in_fleet
 async def test_what_vllm_does_not_tell_is_said_once(fleet, caplog):
     await replay(fleet, "vllm", "chat", flags=QUICK)
     fleet.engines[0].state = "restarted without statistics"

@@ -7,12 +7,13 @@ from tests.support.serve.recording import CHAT, COMPLETION, ENDLESS, Recorder
 from tests.support.vllm.servers import SERVER, SETTINGS, serving, wait_for
 
 STREAMED = {"stream": True}
+COMMAND = ["-m", "tests.support.vllm.command", "serve"]
 
 
 @contextmanager
-def recording(recorder, log, *flags):
+def recording(recorder, log, *flags, server=SERVER):
     flags = ["--model", os.environ["RADIXLIB_TEST_MODEL"], *SETTINGS.split(), "--served-model-name", "m", *flags]
-    with serving([*SERVER, *flags], log) as client:
+    with serving([*server, *flags], log) as client:
         recorder.port = int(client.url.rpartition(":")[2])
         yield client
 
@@ -42,4 +43,11 @@ def test_vllm_answers_as_recorded(tmp_path):
 
     with recording(recorder, tmp_path / "log", "--disable-log-stats"):
         recorder.record("/metrics, restarted without statistics", "/metrics")
+
+    with recording(recorder, tmp_path / "log", "--api-server-count", "2", server=COMMAND) as client:
+        for _ in range(8):  # each on a connection of its own, so that both processes get some
+            recorder.ask("/v1/completions", COMPLETION)
+        served = [client.metric("prompt_tokens_total") for _ in range(8)]
+        assert served == [8 * 3] * 8, "each process tells the total of all"
+        recorder.record("/metrics, restarted with two processes", "/metrics")
     recorder.check("vllm")
