@@ -5,36 +5,11 @@ import json
 cimport cython
 from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_GET_SIZE, PyByteArray_Resize
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
-from libc.string cimport memcmp, memcpy, strlen
+from libc.string cimport memcpy
 
 from radixlib.gateway._dialects cimport News, read_event
-
-
-cdef extern from *:
-    """
-    #ifdef __SSE2__
-    #include <emmintrin.h>
-    #define RX_IS(offset, byte) \\
-        _mm_cmpeq_epi8(_mm_loadu_si128((const __m128i *)(text + at + (offset))), _mm_set1_epi8(byte))
-    #endif
-
-    /* The first position from `at` >= 2 that holds a quote two bytes after an o, a quote after an e, or a ] after an E.
-     * Every word that `is_marker` looks for ends so, and little else does. `size` if there is none. */
-    static Py_ssize_t rx_next_word_end(const char *text, Py_ssize_t at, Py_ssize_t size) {
-    #ifdef __SSE2__
-        for (; at + 16 <= size; at += 16) {
-            __m128i quotes = _mm_and_si128(RX_IS(0, '"'), _mm_or_si128(RX_IS(-2, 'o'), RX_IS(-1, 'e')));
-            int found = _mm_movemask_epi8(_mm_or_si128(quotes, _mm_and_si128(RX_IS(0, ']'), RX_IS(-1, 'E'))));
-            if (found) return at + __builtin_ctz(found);
-        }
-    #endif
-        for (; at < size; at++)
-            if (text[at] == '"' ? text[at - 2] == 'o' || text[at - 1] == 'e' : text[at] == ']' && text[at - 1] == 'E')
-                return at;
-        return size;
-    }
-    """
-    Py_ssize_t next_word_end "rx_next_word_end"(const char* text, Py_ssize_t at, Py_ssize_t size) noexcept nogil
+from radixlib.gateway._markers cimport last_border, next_border, next_marker
+from radixlib.gateway._thinning cimport KEPT_BYTES, Thinning, start_thinning, thin
 
 
 cdef object parse_json = json.JSONDecoder().raw_decode
@@ -55,6 +30,7 @@ cdef class AnswerWatcher:
 
     It knows the chat, completions, Responses, Anthropic, SGLang and llama.cpp dialects by their content.
     Where the chunks begin and end makes no difference. Bytes that it cannot read are passed over, and never raise.
+    Of a long answer it keeps only an outline, so megabytes of log probabilities cost little time and no memory.
     """
 
     cdef readonly bint started
@@ -78,11 +54,12 @@ cdef class AnswerWatcher:
 
     cdef Layout layout
     cdef bytearray held  # the event, or the whole answer, that has not ended yet
+    cdef Thinning thinning  # of a whole answer
     cdef bint overflowed  # it outgrew MAX_HELD, so only its last bytes are held
     cdef Py_ssize_t parsed
 
     def __cinit__(self):
-        self.held = bytearray()
+        self.held, self.thinning = bytearray(), start_thinning()
 
     def __init__(self):
         pass
@@ -132,13 +109,15 @@ cdef class AnswerWatcher:
         cdef const char* text = PyBytes_AS_STRING(chunk)
         cdef Py_ssize_t size = PyBytes_GET_SIZE(chunk), before = PyByteArray_GET_SIZE(self.held), end
         cdef bytearray joined
-        if self.layout == EVENTS and before == 0:  # as a rule a chunk holds whole events, and nothing is copied
+        if self.layout == WHOLE:
+            thin(&self.thinning, text, size, self.held)
+        elif before == 0:  # as a rule a chunk holds whole events, and nothing is copied
             end = last_border(text, 0, size)
             self.hold(text + end, size - end)
             self.read_events(text, end)
         else:
             self.hold(text, size)
-            end = last_border(self.held, before, before + size) if self.layout == EVENTS else 0
+            end = last_border(self.held, before, before + size)
             if end:
                 joined, self.held = self.held, self.held[end:]
                 before = next_border(joined, before, end) if self.overflowed else 0
@@ -161,9 +140,7 @@ cdef class AnswerWatcher:
         while start < size and not self.done:
             at = start
             if self.started:
-                at = next_word_end(text, start + 2, size)
-                while at < size and not is_marker(text + start, at - start, size - start, self.stop_reason is not None):
-                    at = next_word_end(text, at + 1, size)
+                at += next_marker(text + start, size - start, self.stop_reason is not None)
                 if at == size:
                     break
                 start += last_border(text + start, 0, at - start)
@@ -174,8 +151,14 @@ cdef class AnswerWatcher:
 
     cdef int read_data(self, bytes event) except -1:
         data = b"\n".join([line[5:] for line in event.splitlines() if line.startswith(b"data:")]).strip()
+        cdef Thinning thinning = start_thinning()
+        cdef bytearray thinned
         if data == b"[DONE]":
             self.done = True
+        elif len(data) > KEPT_BYTES:
+            thinned = bytearray()
+            thin(&thinning, <bytes>data, len(data), thinned)
+            self.read_json(bytes(thinned))
         elif data:
             self.read_json(data)
         return 0
@@ -203,49 +186,3 @@ cdef class AnswerWatcher:
         if news.output_tokens is not None:
             self.output_tokens = news.output_tokens
         return True
-
-
-cdef inline bint is_marker(const char* text, Py_ssize_t at, Py_ssize_t size, bint stopped) noexcept nogil:
-    """Whether the word that ends at `at` marks one of the last events. In generated text, every quote is escaped."""
-    if ends_with(text, at, b'_reason"') or ends_with(text, at, b'"response"') or ends_with(text, at, b'"error"'):
-        return not is_null(text, at + 1, size)
-    if ends_with(text, at, b'"stop_type"'):
-        return True
-    if ends_with(text, at, b'"usage"'):  # engines can be asked to put it in every event
-        return stopped and not is_null(text, at + 1, size)
-    return ends_with(text, at, b"[DONE]") or ends_with(text, at, b'"message_stop"')
-
-
-cdef inline bint ends_with(const char* text, Py_ssize_t at, const char* word) noexcept nogil:
-    cdef Py_ssize_t length = strlen(word)
-    return at + 1 >= length and memcmp(text + at + 1 - length, word, length) == 0
-
-
-cdef inline bint is_null(const char* text, Py_ssize_t at, Py_ssize_t size) noexcept nogil:
-    """Whether the key that ends before `at` has the value null."""
-    while at < size and (text[at] == c":" or text[at] == c" "):
-        at += 1
-    return at < size and text[at] == c"n"
-
-
-cdef inline bint ends_event(const char* text, Py_ssize_t at) noexcept nogil:
-    """Whether the byte at `at` is the last of a blank line, with lines that end in LF, CRLF or CR."""
-    if text[at] == c"\n":
-        return at >= 1 and (text[at - 1] == c"\n" or (at >= 2 and text[at - 1] == c"\r" and text[at - 2] == c"\n"))
-    return text[at] == c"\r" and at >= 1 and text[at - 1] == c"\r"
-
-
-cdef inline Py_ssize_t next_border(const char* text, Py_ssize_t at, Py_ssize_t size) noexcept nogil:
-    """Where the event that goes on at `at` ends; `size` if it does not."""
-    while at < size and not ends_event(text, at):
-        at += 1
-    return min(at + 1, size)
-
-
-cdef inline Py_ssize_t last_border(const char* text, Py_ssize_t start, Py_ssize_t end) noexcept nogil:
-    """Where the last event to end between `start` and `end` does so; 0 if none does."""
-    while end > start:
-        if ends_event(text, end - 1):
-            return end
-        end -= 1
-    return 0

@@ -1,5 +1,6 @@
 import inspect
 import json
+import tracemalloc
 
 import pytest
 
@@ -131,6 +132,29 @@ def test_what_follows_the_end_is_ignored():
 def test_an_event_beyond_the_limit_is_passed_over():
     watcher = watch('data: {"error": "', *[b"x" * 2**20] * 65, '"}\n\n', *LAST)
     assert (watcher.done, watcher.error, watcher.cached_tokens) == (True, None, 64)
+
+
+@pytest.mark.parametrize("dialect", WHOLE)
+def test_a_long_whole_answer_is_read_in_little_memory(dialect):
+    bulk = {"text": '\\"é😀' * 10**5, "logprobs": [{"token": '"],{', "top": [[-0.5, 7]] * 20}] * 10**4}
+    answer = WHOLE[dialect]
+    body = json.dumps([bulk | answer[0], *answer] if isinstance(answer, list) else bulk | answer).encode()
+    tracemalloc.start()
+    watcher = watch()
+    for start in range(0, len(body), 4099):
+        watcher.feed(body[start : start + 4099])
+    is_done, (_, peak) = watcher.close(), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert is_done and findings(watcher) == expected(dialect)
+    assert peak < 300_000 < len(body) / 5
+
+
+def test_a_long_event_is_not_parsed_in_full_either():
+    event = data(choice(delta={"content": "a"}) | {"prompt_logprobs": [{"7": {"rank": 1}}] * 10**5, "usage": USAGE})
+    tracemalloc.start()
+    watcher, (_, peak) = watch(event), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert watcher.started and watcher.cached_tokens == 64 and peak < 8 * len(event)
 
 
 def test_misuse_is_named():
