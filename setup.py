@@ -9,6 +9,8 @@ from Cython.Build import cythonize
 from setuptools import Extension, setup
 
 JOBS = os.cpu_count() or 1
+SOURCES = sorted(Path("radixlib").rglob("*.pyx"))
+NEED_LINUX = [Path("radixlib/serve/_http/passage.pyx")]
 DIRECTIVES = {
     "language_level": 3,
     "auto_pickle": False,
@@ -45,7 +47,7 @@ def extension(source: Path) -> Extension:
 if __name__ == "__main__":
     setup(
         ext_modules=cythonize(
-            [extension(source) for source in sorted(Path("radixlib").rglob("*.pyx"))],
+            [extension(source) for source in SOURCES if sys.platform == "linux" or source not in NEED_LINUX],
             # The generated C depends on NumPy's declarations, and one checkout can serve several environments.
             build_dir=f"build/cython-numpy-{numpy.__version__}",
             compiler_directives=DIRECTIVES,

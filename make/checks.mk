@@ -17,14 +17,27 @@ sanitize-build: build $(VENV)/.extra-dev
 
 sanitize-vector: sanitize-build
 	$(call SANITIZED_PYTEST,0,$(addprefix tests/,core cache routing events gateway threads fuzz integrations/test_kv_events.py \
-		integrations/test_vllm_tickets.py))
+		integrations/test_vllm_tickets.py serve/test_relay.py))
 
 # The two paths differ only in the kernels, so this one runs the tests that drive those hardest.
 sanitize-portable: sanitize-build
 	$(call SANITIZED_PYTEST,1,$(addprefix tests/,core gateway fuzz cache/test_input.py cache/test_slot_runs.py))
 
-sanitize: ## the compiled code under AddressSanitizer and UndefinedBehaviorSanitizer
-	$(MAKE) --jobs 2 --output-sync sanitize-vector sanitize-portable
+# The relay is the one module with threads that run without the GIL, so it alone is built again. ThreadSanitizer needs
+# the addresses that `setarch` gives.
+RACES := build/races
+RELAY := radixlib/serve/_http/passage
+sanitize-threads: build $(VENV)/.extra-dev
+	rm -rf $(RACES) && mkdir -p $(RACES)
+	tar --create --exclude __pycache__ radixlib tests pyproject.toml | tar --extract --directory $(RACES)
+	cd $(RACES) && $(abspath $(BIN))/cython -3 $(RELAY).pyx && $(CC) -shared -fPIC -O1 -g -fsanitize=thread $(RELAY).c \
+		-I"$$($(abspath $(BIN))/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" -o $(RELAY).*.so
+	cd $(RACES) && $(OFFLINE) setarch --addr-no-randomize env LD_PRELOAD="$$($(CC) -print-file-name=libtsan.so)" \
+		TSAN_OPTIONS=halt_on_error=1 $(abspath $(BIN))/python -m pytest --quiet --capture=sys -p no:cacheprovider \
+		tests/serve/test_relay.py -k 'not without_a_guard'
+
+sanitize: ## the compiled code under the sanitizers for addresses, undefined behaviour and threads
+	$(MAKE) --jobs 2 --output-sync sanitize-vector sanitize-portable sanitize-threads
 
 # FROM is any of: wheel (built from the sdist), sdist, git.
 FROM ?= wheel
@@ -94,5 +107,5 @@ stubs: build $(VENV)/.extra-dev ## copy compiled docstrings into the stubs
 	$(BIN)/python -m tests.support.stubs
 	$(BIN)/ruff format --quiet $$(find radixlib -name '*.pyi')
 
-.PHONY: sanitize-build sanitize-vector sanitize-portable sanitize test-install test-lowest fuzz-compiler \
+.PHONY: sanitize-build sanitize-vector sanitize-portable sanitize-threads sanitize test-install test-lowest fuzz-compiler \
 	fuzz-build fuzz test-arm api stubs

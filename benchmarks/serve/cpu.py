@@ -1,155 +1,137 @@
-"""The CPU time of `radixlib serve` and the real gateways, for a long request and for a streamed chunk.
+"""The CPU time and memory of `radixlib serve`, beside the real gateways and nginx.
 
-Each figure is the router's own process time, the median of rounds in which the routers take turns.
+A stream gets its next chunk only once the last has come through, so no proxy can pass on two at once. Everything shares
+one core and nothing is pre-empted, so a proxy that wakes finds as many chunks as were sent. The proxies take turns.
 """
 
 import argparse
-import asyncio
-import itertools
-import json
+import os
 import random
+import resource
 import sys
-from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from statistics import median
-
-from aiohttp import web
 
 from benchmarks.harness import report
 from benchmarks.harness.measure import machine
-from tests.support.serve.mocks import Engine, chat_answer, event
-from tests.support.serve.routers import COMMANDS, OURS, SGLANG_ROUTER, RouterProcess, running, sglang_pages
+from benchmarks.serve.lockstep import Workers, chat_request, finish, next_tokens
+from benchmarks.serve.proxies import NAMES, Proxy, started
+from tests.support.serve.routers import OURS, SGLANG_ROUTER
 
 WORKERS, CLIENTS, STREAMS = 8, 16, 200
-REQUESTS, CHUNKS = 160, 10  # in a round: requests in all, and chunks of each stream
+STARTS, ROUNDS = 3, 5  # of every proxy, and of every measure of time after each start
+BATCHES, BURSTS = 8, 10  # in a round: of a request from each client, and of a chunk on each stream
 TURNS, TURN_CHARS = 13, 4000  # 13,000 tokens
-GOAL = 1.5  # sglang-router's CPU for a request over ours
-PATH, JSON = "/v1/chat/completions", {"Content-Type": "application/json"}
-CHUNK = event(
-    {
-        "id": "chatcmpl-0123456789abcdef0123456789abcdef",
-        "object": "chat.completion.chunk",
-        "created": 1_700_000_000,
-        "model": "m",
-        "choices": [{"index": 0, "delta": {"content": " word"}, "logprobs": None, "finish_reason": None}],
-    }
-)
+WORDS = ["the", "quick", "brown", "fox,", "and", "why", "it", "jumps;", "café\n"]
+PROSE = " ".join(random.Random(0).choices(WORDS, k=TURN_CHARS))[:TURN_CHARS]
+
+BUSY_CHUNK, LONE_CHUNK = f"A chunk among {STREAMS}, µs", "A chunk alone, µs"
+LONG, TINY, MEMORY = "A 13,000-token request, µs", "A tiny request, µs", "An open long stream, kB"
+# The most that passes, as a share of sglang-router's cost, or for memory as it is.
+BOUNDS = {BUSY_CHUNK: 0.7, LONG: 0.7, TINY: 1.4, MEMORY: 40}
 
 
-class Worker(Engine):
-    """Gives a long request a short answer. A short request's stream is left to the driver, in `streams`."""
-
-    def __init__(self, streams: list[web.StreamResponse]) -> None:
-        super().__init__(pages=sglang_pages())
-        self.streams = streams
-
-    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        if request.path != PATH:
-            return await super().handle(request)
-        is_long = len(await request.content.read()) > TURN_CHARS
-        start, chunks, end, _ = chat_answer(self)
-        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
-        await response.prepare(request)
-        for chunk in [start, *chunks, end] if is_long else [CHUNK]:
-            await response.write(chunk)
-            await asyncio.sleep(0)
-        if not is_long:
-            self.streams.append(response)
-            await self.go_on.wait()
-        return response
+def long_chat(number: int) -> bytes:
+    """A turn of one of 50 conversations, with a new last message."""
+    return chat_request([f"{number % 50} {PROSE}"] * (TURNS - 1) + [f"{number} {PROSE}"])
 
 
-def long_bodies(first: int) -> list[bytes]:
-    """Turns of 50 conversations, each with a new last message."""
-    words = ["the", "quick", "brown", "fox,", "and", "why", "it", "jumps;", "café\n"]
-    prose = " ".join(random.Random(0).choices(words, k=TURN_CHARS))[:TURN_CHARS]
-    bodies = []
-    for number in range(first, first + REQUESTS):
-        texts = [f"{number % 50} {prose}"] * (TURNS - 1) + [f"{number} {prose}"]
-        messages = [
-            {"role": role, "content": text} for role, text in zip(itertools.cycle(["user", "assistant"]), texts)
-        ]
-        bodies.append(json.dumps({"model": "m", "messages": messages, "stream": True}).encode())
-    return bodies
+def tiny_chat(number: int) -> bytes:
+    return chat_request([f"hi {number}"])
 
 
-async def cost_of_a_request(router: RouterProcess, bodies: list[bytes]) -> float:
-    async def client(own: list[bytes]) -> None:
-        for body in own:
-            async with router.http.post(PATH, data=body, headers=JSON, raise_for_status=True) as response:
-                if not (await response.read()).endswith(b"[DONE]\n\n"):
-                    raise RuntimeError("an answer was cut short")
+class Streams:
+    """They are opened one at a time, which shows which socket of a worker feeds which client."""
 
-    before = router.cpu_seconds()
-    await asyncio.gather(*(client(bodies[number::CLIENTS]) for number in range(CLIENTS)))
-    return (router.cpu_seconds() - before) / len(bodies)
+    def __init__(self, proxy: Proxy, workers: Workers, requests: Sequence[bytes]) -> None:
+        self.proxy, self.clients, self.answers = proxy, [proxy.connect() for _ in requests], []
+        for client, request in zip(self.clients, requests, strict=True):
+            self.answers += workers.begin([client], [request])
 
+    def chunk_cost(self, at_once: int, bursts: int) -> float:
+        before = self.proxy.cpu_seconds()
+        for first in [*range(0, STREAMS, at_once)] * bursts:
+            next_tokens(self.clients[first : first + at_once], self.answers[first : first + at_once])
+        return 1e6 * (self.proxy.cpu_seconds() - before) / (STREAMS * bursts)
 
-async def cost_of_a_chunk(router: RouterProcess, streams: list[web.StreamResponse]) -> float:
-    """Each chunk is read before the next of its stream is written, so that no router can pass on two at once."""
-    body = {"model": "m", "messages": [{"role": "user", "content": "hi"}], "stream": True}
-    streams.clear()
-    replies = await asyncio.gather(*(router.http.post(PATH, json=body, raise_for_status=True) for _ in range(STREAMS)))
-    for reply in replies:
-        await reply.content.readuntil(b"\n\n")
-    while len(streams) < STREAMS:
-        await asyncio.sleep(0.01)
-    before = router.cpu_seconds()
-    for _ in range(CHUNKS):
-        for stream in streams:
-            await stream.write(CHUNK)
-        for reply in replies:
-            await reply.content.readuntil(b"\n\n")
-    cost = (router.cpu_seconds() - before) / (STREAMS * CHUNKS)
-    for stream in streams:
-        await stream.write_eof(b"data: [DONE]\n\n")
-    for reply in replies:
-        await reply.read()
-    return cost
+    def close(self) -> None:
+        finish(self.clients, self.answers)
+        for client in self.clients:
+            client.close()
 
 
-async def measure(names: Sequence[str], rounds: int) -> dict[str, tuple[float, float]]:
-    streams: list[web.StreamResponse] = []
-    async with AsyncExitStack() as stack:
-        workers = [await Worker(streams).start() for _ in range(WORKERS)]
-        for worker in workers:
-            stack.push_async_callback(worker.stop)
-        flags = ["--worker-urls", *(worker.url for worker in workers)]
-        routers = {}
-        for name in names:  # no polls, whose cost goes by the second and not by the request
-            quiet = ["--disable-health-check", *["--load-monitor-interval", "3600"] * (name != SGLANG_ROUTER)]
-            routers[name] = await stack.enter_async_context(running(name, [*flags, *quiet], WORKERS))
-        requests: dict[str, list[float]] = {name: [] for name in names}
-        chunks: dict[str, list[float]] = {name: [] for name in names}
-        for number in range(rounds + 1):
-            bodies = long_bodies(number * REQUESTS)
-            for name, router in routers.items():
-                requests[name].append(await cost_of_a_request(router, bodies))
-        for _, name in itertools.product(range(rounds), names):
-            for worker in workers:
-                worker.go_on.clear()
-            chunks[name].append(await cost_of_a_chunk(routers[name], streams))
-            for worker in workers:
-                worker.go_on.set()
-        return {name: (median(requests[name][1:]), median(chunks[name])) for name in names}  # the first warms up
+def request_cost(proxy: Proxy, workers: Workers, chat: Callable[[int], bytes], round_number: int) -> float:
+    """An answer is two writes: up to its first token, and its end. The first batch only opens connections."""
+    numbers, times = iter(range(round_number * (BATCHES + 1) * CLIENTS, 2**31)), []
+    with ExitStack() as stack:
+        clients = [stack.enter_context(proxy.connect()) for _ in range(CLIENTS)]
+        for requests in [[chat(next(numbers)) for _ in clients] for _ in range(BATCHES + 1)]:
+            finish(clients, workers.begin(clients, requests))
+            times.append(proxy.cpu_seconds())
+    return 1e6 * (times[-1] - times[0]) / (BATCHES * CLIENTS)
+
+
+def stream_memory(proxy: Proxy, workers: Workers) -> float:
+    """Of a new process, which has no freed memory to draw on. The first streams fill its index and its buffers."""
+    first = Streams(proxy, workers, [*map(long_chat, range(STREAMS))])
+    before = proxy.resident_bytes()
+    more = Streams(proxy, workers, [*map(long_chat, range(STREAMS, 4 * STREAMS))])
+    grown = proxy.resident_bytes() - before
+    first.close()
+    more.close()
+    return grown / (3 * STREAMS) / 1e3
+
+
+def measure(names: Sequence[str], costs: dict[str, dict[str, list[float]]]) -> None:
+    with ExitStack() as stack:
+        workers = stack.enter_context(Workers(WORKERS))
+        proxies = [stack.enter_context(started(name, workers)) for name in names]
+        for proxy in proxies:
+            costs[MEMORY][proxy.name].append(stream_memory(proxy, workers))
+        for number in range(ROUNDS):
+            for label, chat in (LONG, long_chat), (TINY, tiny_chat):
+                for proxy in proxies[:: 1 if number % 2 else -1]:
+                    costs[label][proxy.name].append(request_cost(proxy, workers, chat, number + 10))
+        streams = [Streams(proxy, workers, [*map(tiny_chat, range(STREAMS))]) for proxy in proxies]
+        for number in range(ROUNDS):
+            for label, at_once, bursts in (BUSY_CHUNK, STREAMS, BURSTS), (LONE_CHUNK, 1, 2):
+                for each in streams[:: 1 if number % 2 else -1]:
+                    costs[label][each.proxy.name].append(each.chunk_cost(at_once, bursts))
+        for each in streams:
+            each.close()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=25)
-    parser.add_argument("--routers", nargs="+", choices=COMMANDS, default=list(COMMANDS))
-    options = parser.parse_args(argv)
-    costs = asyncio.run(measure(options.routers, options.rounds))
-    rows = [[name, *(report.figure(cost * 1e6) for cost in pair)] for name, pair in costs.items()]
-    text = f"{report.table(['Router', 'A request (µs)', 'A chunk (µs)'], rows)}\n\n"
-    text += f"CPU time, the median of {options.rounds} rounds. {machine()}"
+    parser.add_argument("--proxies", nargs="+", choices=NAMES, default=NAMES)
+    names = list(dict.fromkeys([OURS, *parser.parse_args(argv).proxies, SGLANG_ROUTER]))
+    resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # the proxies inherit both
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    costs = {label: defaultdict(list) for label in (BUSY_CHUNK, LONE_CHUNK, LONG, TINY, MEMORY)}
+    for _ in range(STARTS):
+        measure(names, costs)
+
+    rows = [
+        [name, f"{round(1e6 / median(costs[BUSY_CHUNK][name]), -3):,.0f}"]
+        + [report.figure(median(cost[name])) for cost in costs.values()]
+        for name in names
+    ]
+    shares = {
+        label: median(ours / theirs for ours, theirs in zip(cost[OURS], cost[SGLANG_ROUTER], strict=True))
+        for label, cost in costs.items()
+    }
+    rows.append(["Our share of sglang-router's", "", *(f"{share:.2f}" for share in shares.values())])
+    text = f"{report.table(['Proxy', 'Tokens a second for a core', *costs], rows)}\n\n{machine()}."
     print(text)
-    if not costs.keys() >= {OURS, SGLANG_ROUTER}:
-        return 0
-    request, chunk = (theirs / ours for theirs, ours in zip(costs[SGLANG_ROUTER], costs[OURS], strict=True))
-    print(f"{SGLANG_ROUTER}'s over ours: {request:.2f} for a request (goal: {GOAL}), {chunk:.2f} for a chunk")
-    report.save("serve_cpu.md", text)
-    return int(request < GOAL)
+    judged = shares | {MEMORY: median(costs[MEMORY][OURS])}
+    for label in (missed := [label for label, bound in BOUNDS.items() if judged[label] > bound]):
+        print(f"MISSED: {label}: {judged[label]:.2f} is over {BOUNDS[label]}")
+    if names == NAMES:
+        report.save("serve_cpu.md", text)
+    return int(bool(missed))
 
 
 if __name__ == "__main__":

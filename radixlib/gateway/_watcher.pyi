@@ -8,6 +8,7 @@ class AnswerWatcher:
 
     It knows the chat, completions, Responses, Anthropic, SGLang and llama.cpp dialects by their content.
     Where the chunks begin and end makes no difference. Bytes that it cannot read are passed over, and never raise.
+    Of a long answer it keeps only an outline, so megabytes of log probabilities cost little time and no memory.
     """
     def __init__(self) -> None: ...
     @property

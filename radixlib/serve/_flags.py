@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+import sys
 from collections.abc import Callable, Sequence
 
 from radixlib._units import parse_count
@@ -75,8 +76,10 @@ FLAGS: dict[str, list[Flag]] = {
         ("prometheus-port", PORT, "also serve /metrics on this port, with no key"),
         ("prometheus-host", str, "the address for that port"),
         ("max-payload-size", COUNT, "bytes in a request's body; more gets 413"),
+        ("max-buffered-size", COUNT, "bytes of bodies and answers that all requests may hold; more get 429"),
         ("max-concurrent-requests", number(int, -1), "more get 429; 0 is no limit"),
         ("shutdown-grace-period-secs", number(float, 0), "how long open requests may go on after SIGTERM"),
+        ("relay-threads", number(int, 0, 64), "on Linux, to pass on tokens (default: the cores less one, 1 to 8)"),
         ("log-level", log_level, "debug, info, warn or error"),
     ],
     "the queue and replicas": [
@@ -154,12 +157,18 @@ def parse_options(argv: Sequence[str]) -> Options:
     if "queue" not in given:  # these are then named in the warning
         unused = [name for name in ("queue_size", "queue_timeout_secs") if given.pop(name, None) is not None]
         router_flags += [f"--{name}" for name in unused]
+    if given.get("max_payload_size", 0) > DEFAULTS.max_buffered_size:
+        given.setdefault("max_buffered_size", given["max_payload_size"])
     aliases = set(given.pop("model_alias", ()))
     options = Options(**given, model_alias=dict(aliases), router_flags=router_flags)
     if len(options.model_alias) < len(aliases):
         parser.error("--model-alias gives one name to two models")
     if options.queue and not options.queue_size:
         parser.error("--queue needs a --queue-size of at least 1")
+    if options.max_buffered_size < options.max_payload_size:
+        parser.error(f"--max-buffered-size must be at least --max-payload-size, {options.max_payload_size:,}")
+    if options.relay_threads and sys.platform != "linux":
+        parser.error("--relay-threads needs Linux")
     if options.kv_replay_port is not None and options.kv_events_port is None:
         parser.error("--kv-replay-port needs --kv-events-port")
     if not options.health_check_endpoint.startswith("/"):

@@ -8,6 +8,7 @@ from typing import Self
 from radixlib import ConfigError, Router, Worker
 from radixlib.serve._http.clients import Listener
 from radixlib.serve._http.pages import PageClient
+from radixlib.serve._http.relay import Relay, default_threads
 from radixlib.serve._http.workers import Connections
 from radixlib.serve._requests.handler import Handler
 from radixlib.serve._workers.discovery.listed import entries_of
@@ -32,6 +33,9 @@ class Server:
         options = self._options
         async with AsyncExitStack() as started:
             started.callback(self._connections.close)
+            if threads := default_threads() if options.relay_threads is None else options.relay_threads:
+                relay = self._connections.relay = Relay(threads)
+                self._handler.metrics.add_gauge("streams_relayed", "Streams that relay threads pass on.", relay.__len__)
             started.push_async_callback(self._page_client.close)
             started.push_async_callback(self.roster.close)
             self.set_workers(self.router.workers)

@@ -25,8 +25,10 @@ class Options:
     prometheus_host: str = "127.0.0.1"
     prometheus_port: int | None = None
     max_payload_size: int = 32 * 2**20
+    max_buffered_size: int = 2**30
     max_concurrent_requests: int = 4096
     shutdown_grace_period_secs: float = 180
+    relay_threads: int | None = None
     log_level: str = "info"
 
     queue: bool = False

@@ -16,6 +16,8 @@ from radixlib.serve._requests.routes import FORM_PATHS, PATHS
 from tests.support.serve import pages
 from tests.support.serve.mocks import WORDS, Engine, Seen, chat_body, in_fleet, until
 
+pytestmark = pytest.mark.usefixtures("either_path")
+
 if sys.version_info >= (3, 14):
     from compression import zstd
 else:

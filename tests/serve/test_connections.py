@@ -8,6 +8,8 @@ import pytest
 from radixlib.serve._http import workers
 from tests.support.serve.mocks import WORDS, Engine, in_fleet, until
 
+pytestmark = pytest.mark.usefixtures("either_path")
+
 
 class Counting(Engine):
     def __init__(self, *arguments):
@@ -43,6 +45,17 @@ async def test_a_connection_that_the_worker_has_closed_is_not_used_again(fleet):
 
 
 @in_fleet
+async def test_bytes_that_no_request_asked_for_are_nobodys_answer(fleet):
+    engine = await fleet.add(kind=Counting)
+    await fleet.start(flags="--disable-retries")
+    assert await fleet.chat() == WORDS
+    await asyncio.sleep(0.05)
+    engine.transports[0].write(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n{}")
+    await until(engine.transports[0].is_closing)
+    assert await fleet.chat() == WORDS
+
+
+@in_fleet
 async def test_a_body_that_is_left_open_after_its_last_event_is_closed_and_never_used_again(fleet):
     engine = await fleet.add(("stall", len(WORDS) + 1), kind=Counting)
     await fleet.start()
@@ -57,6 +70,11 @@ async def test_a_body_that_is_left_open_after_its_last_event_is_closed_and_never
         (b"HTTP/1.0 200 OK\r\n\r\n{}", 200),
         (b"HTTP/1.1 204 No Content\r\n\r\n", 502),
         (b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\n{}", 502),
+        (b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n{}HTTP/1.1 200 OK\r\n\r\nmore", 200),
+        (b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\n{}\r\n0\r\nA: b\r\n\r\n", 200),
+        (b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\n{}\r\n", 502),
+        (b"HTTP/1.1 101 Switching Protocols\r\nConnection: upgrade\r\nUpgrade: a\r\n\r\n{}", 502),
+        pytest.param(b"HTTP/1.1 200 OK\r\nA: " + b"a" * 2**20 + b"\r\n\r\n{}", 502, id="an endless head"),
         (b"-ERR unknown command\r\n", 502),
         (b"", 502),
     ],

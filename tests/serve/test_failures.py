@@ -13,6 +13,8 @@ from aiohttp import web
 
 from tests.support.serve.mocks import WORDS, Engine, chat_answer, chat_body, event, in_fleet, until
 
+pytestmark = pytest.mark.usefixtures("either_path")
+
 ROUND_ROBIN = "--policy round_robin --disable-health-check"
 
 

@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.serve.mocks import WORDS, chat_body, in_fleet, until
 
+pytestmark = pytest.mark.usefixtures("either_path")
+
 
 async def start(fleet, prefill_faults, decode_faults, *flags, suffixes=("", "")):
     for fault in prefill_faults:

@@ -11,6 +11,8 @@ from tests.support.serve.mocks import chat_body, in_fleet, until
 from tests.support.serve.recording import documents, fields, recorded, series
 from tests.support.serve.replaying import replay
 
+pytestmark = pytest.mark.usefixtures("either_path")
+
 ENGINES = ["vllm", "sglang", "llama_cpp"]
 QUICK = "--load-monitor-interval 0.02 --health-check-interval-secs 0.02"
 ANSWERS = [f"{name}{how}" for name in ("chat", "completion", "response", "message") for how in ("", ", streamed")]

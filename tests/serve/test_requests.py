@@ -9,6 +9,8 @@ import pytest
 
 from tests.support.serve.mocks import CACHED_TOKENS, WORDS, chat_body, in_fleet, until
 
+pytestmark = pytest.mark.usefixtures("either_path")
+
 HI = [{"role": "user", "content": "hi " * 50}]
 BODIES = {
     "/v1/chat/completions": {"messages": HI},

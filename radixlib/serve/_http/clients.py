@@ -10,6 +10,7 @@ from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
 
 from radixlib.serve._messages import Headers, HttpError, Reply
+from radixlib.serve._requests.memory import Holding
 from radixlib.serve._requests.wire import Client
 
 BACKLOG = 2048
@@ -42,13 +43,14 @@ class HttpClient:
         self.own_headers: Headers = ()
         self.response: web.StreamResponse | None = None
 
-    async def read_body(self, limit: int) -> bytes:
+    async def read_body(self, limit: int, holding: Holding) -> bytes:
         request = self._request
         if (request.content_length or 0) <= limit:
+            holding.check(request.content_length or 0)  # it counts only as it comes, or stalled uploads would fill all
             if request.headers.get("Expect", "").lower() == "100-continue" and request.transport is not None:
                 request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             try:
-                body = await self._read_beyond(limit)
+                body = await self._read_beyond(limit, holding)
             except web.RequestPayloadError as error:
                 raise HttpError(400, f"bad request body: {error}") from None
             except TimeoutError:
@@ -57,7 +59,7 @@ class HttpClient:
                 return body
         raise HttpError(413, f"the body is over the limit of {limit:,} bytes")
 
-    async def _read_beyond(self, limit: int) -> bytes:
+    async def _read_beyond(self, limit: int, holding: Holding) -> bytes:
         """All of it, or a little more than `limit`."""
         content, parts, size, loop = self._request.content, [], 0, asyncio.get_running_loop()
         started = loop.time()
@@ -68,6 +70,7 @@ class HttpClient:
                     part = await content.readany()
             parts.append(part)
             size += len(part)
+            holding.grow(len(part) if size <= limit else 0)
         return b"".join(parts)
 
     async def send(self, reply: Reply, *, then_close: bool = False) -> None:
@@ -79,8 +82,8 @@ class HttpClient:
         self.has_answer = True
         await response.write_eof()
 
-    async def start_stream(self, headers: Headers) -> None:
-        self.response = self._stream = Stream(headers=[*headers, *self.own_headers])
+    async def start_stream(self, headers: Headers, status: int = 200) -> None:
+        self.response = self._stream = Stream(status=status, headers=[*headers, *self.own_headers])
         if self._request.version < HttpVersion11:  # which has no chunks, so only the close can end the body
             self._stream.force_close()
         await self._stream.prepare(self._request)
@@ -88,6 +91,18 @@ class HttpClient:
 
     def write(self, chunk: bytes) -> Coroutine[Any, Any, None]:
         return self._stream.write(chunk)
+
+    def idle_socket(self) -> int | None:
+        transport = self._request.transport
+        if transport is None or transport.is_closing() or transport.get_write_buffer_size():
+            return None
+        if self._request.version < HttpVersion11 or self._request.secure:
+            return None
+        return int(transport.get_extra_info("socket").fileno())
+
+    def write_chunks(self, chunks: bytes) -> None:
+        if (transport := self._request.transport) is not None and not transport.is_closing():
+            transport.write(chunks)
 
     async def end_stream(self, chunk: bytes) -> None:
         await self._stream.write_eof(chunk)

@@ -2,7 +2,7 @@
 
 import aiohttp
 
-from radixlib.serve._http.workers import IDLE_SECONDS, NETWORK_ERRORS
+from radixlib.serve._http.workers import IDLE_SECONDS
 from radixlib.serve._messages import WorkerConnectionError
 
 
@@ -19,7 +19,7 @@ class PageClient:
         try:
             async with self._session.get(url, allow_redirects=False) as reply:
                 return reply.status, await reply.read()
-        except NETWORK_ERRORS as error:
+        except (aiohttp.ClientError, OSError) as error:
             cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else None
             raise WorkerConnectionError(error, is_refusal=isinstance(cause, ConnectionRefusedError)) from None
 

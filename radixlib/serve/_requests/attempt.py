@@ -15,7 +15,7 @@ from radixlib.serve._requests.call import Call
 from radixlib.serve._requests.failures import AttemptError, check_first_events, refusal
 from radixlib.serve._requests.forms import with_model
 from radixlib.serve._requests.routes import FORM_PATHS, GENERATING_PATHS
-from radixlib.serve._requests.wire import WorkerConnection, WorkerConnections
+from radixlib.serve._requests.wire import Client, WorkerConnection, WorkerConnections
 from radixlib.serve._workers.engines.sglang import rank_fields
 from radixlib.serve._workers.monitor import Monitor
 
@@ -47,13 +47,14 @@ class Answer:
         self.worker, self.call = worker, call
         self.watcher = AnswerWatcher()
         self.is_stream = self.is_complete = False
-        self.held = b""
+        self.held = bytearray()
         self.edit: Callable[[bytes], bytes] | None = None  # applied to the bytes on their way to the client
-        self._connections, self._fields = upstream.connections, fields
+        self._connections, self._request = upstream.connections, request_for(worker, call, fields or {})
         self._monitor = upstream.monitors.get(worker.base_url)
         self._timeout = upstream.token_timeout * call.patience
         self._loop = asyncio.get_running_loop()
         self._chunk_due = math.inf  # the time by which the first token, or the next chunk, must come
+        self._may_be_silent = not call.is_streamed  # until its whole answer is ready
         self._watchdog: asyncio.TimerHandle | None = None
 
     def __enter__(self) -> Self:
@@ -68,23 +69,33 @@ class Answer:
         else:
             self._connection.abort()
 
-    async def open(self, on_prefilled: Callable[[], object] = lambda: None, *, may_be_empty: bool = False) -> None:
+    async def open(
+        self, on_prefilled: Callable[[], object] = lambda: None, *, may_be_empty: bool = False, holds_all: bool = False
+    ) -> None:
         """`on_prefilled` is called if the prefill is seen to end well before the first token.
 
-        The stream of a worker that only prefills `may_be_empty`.
+        The stream of a worker that only prefills `may_be_empty`. Unless it `holds_all`, a long answer is held in part.
         """
         waiting = set() if self._monitor is None else self._monitor.on_sleep
+        self.call.parsed = None
         try:
             self._connection = await self._connections.connect(self.worker.base_url)
             self._chunk_due = self._loop.time() + self._timeout
             self._watch()
             waiting.add(self._time_out)
-            await self._send()
-            await (self._hold_until_first_token(on_prefilled) if self.is_stream else self._hold_whole())
+            self._connection.send(self.call.method, self.call.target, *self._request)
+            del self._request
+            self.status, self.headers = await self._connection.read_head()
+            self.is_stream = self.status == 200 and header(self.headers, "content-type").startswith(EVENT_STREAM)
+            if self.is_stream:
+                self._may_be_silent = False
+                await self._hold_until_first_token(on_prefilled, math.inf if holds_all else MAX_HELD_BYTES)
+            else:  # a client whose stream has begun gets a whole answer as one event
+                await self._hold_whole(math.inf if holds_all or self.call.is_streamed else MAX_HELD_BYTES)
             is_empty = self.is_stream and self.is_complete and not (self.watcher.started or self.watcher.stop_reason)
             if is_empty and self.call.path in GENERATING_PATHS and not may_be_empty:
                 raise AttemptError(self.worker, Verdict.BAD_ANSWER, "its stream ended before any token")
-            self._chunk_due = math.inf
+            self._chunk_due, self._may_be_silent = math.inf, False
         except TimeoutError:
             if self._monitor is not None and self._monitor.facts.is_asleep:
                 raise AttemptError(self.worker, Verdict.BUSY, "it has gone to sleep") from None
@@ -97,68 +108,80 @@ class Answer:
         finally:
             waiting.discard(self._time_out)
 
-    async def next_chunk(self) -> bytes:
-        """Empty once the stream has ended, well or not."""
+    async def next_chunk(self, client: Client | None = None) -> bytes:
+        """Empty once the answer has ended, well or not. Events without news may go straight to `client` meanwhile."""
         if self.is_complete:
             return b""
-        self._chunk_due = self._loop.time() + self._timeout
+        watcher, self._chunk_due = self.watcher, self._loop.time() + self._timeout
         try:
-            chunk = await self._connection.read_some()
+            chunk = await self._connection.read_some(client, watcher.stop_reason is not None)
         except (WorkerConnectionError, TimeoutError):
             return b""
         self._chunk_due = math.inf
-        self.is_complete = self.watcher.feed(chunk) if chunk else self._ended_well()
+        if not chunk:
+            self.is_complete = self._ended_well()
+        elif self.is_stream or self.call.path in GENERATING_PATHS:
+            self.is_complete = watcher.feed(chunk) and self.is_stream
         return chunk
 
+    def take_held(self) -> bytes:
+        held, self.held = bytes(self.held), bytearray()
+        return held
+
     def whole_reply(self) -> Reply:
-        body = self.held if self.edit is None else self.edit(self.held)
-        return Reply(self.status, self.headers, body)
+        return Reply(self.status, self.headers, self.take_held() if self.edit is None else self.edit(self.take_held()))
 
-    async def _send(self) -> None:
-        call, rank = self.call, self.worker.rank
-        headers, fields = call.headers, {**call.choice.fields.get(self.worker.url, {}), **(self._fields or {})}
-        if rank is not None:
-            headers = [*(pair for pair in headers if pair[0].lower() != RANK_HEADER.lower()), (RANK_HEADER, str(rank))]
-            fields |= rank_fields(call.path, rank)
-        if all(call.body.get(name) == value for name, value in fields.items()):
-            data = call.data
-        elif call.path in FORM_PATHS:
-            data = with_model(call.data, header(headers, "content-type"), fields["model"])
-        else:
-            data = msgspec.json.encode({**call.body, **fields})
-        self.status, self.headers = await self._connection.send(call.method, call.target, headers, data)
-        self.is_stream = self.status == 200 and header(self.headers, "content-type").startswith(EVENT_STREAM)
+    async def _hold_more(self) -> bytes:
+        """An ordinary answer is never refused for lack of room, since its work has been done."""
+        chunk, holding = await self._connection.read_some(), self.call.holding
+        if len(self.held) > MAX_HELD_BYTES:
+            holding.check(len(chunk))
+        holding.resize(holding.size + len(chunk))
+        self.held += chunk
+        return chunk
 
-    async def _hold_until_first_token(self, on_prefilled: Callable[[], object]) -> None:
+    async def _hold_until_first_token(self, on_prefilled: Callable[[], object], most: float) -> None:
         watcher, is_generating = self.watcher, self.call.path in GENERATING_PATHS
-        # vLLM then sends the role when the prefill ends, and nothing more until the reasoning is over.
-        hides_reasoning = self.call.body.get("include_reasoning") is False
-        while not (watcher.started or watcher.error or self.is_complete) and len(self.held) < MAX_HELD_BYTES:
-            chunk = await self._connection.read_some()
-            self.held += chunk
+        while not (watcher.started or watcher.error or self.is_complete) and len(self.held) <= most:
+            chunk = await self._hold_more()
             self.is_complete = watcher.feed(chunk) if chunk else self._ended_well()
             if not chunk and not self.is_complete:
                 raise AttemptError(self.worker, Verdict.BAD_ANSWER, "its stream ended before any token")
             if not is_generating and b"data:" in chunk:  # its dialect may be one whose tokens cannot be told
                 break
-            if hides_reasoning and watcher.id is not None and watcher.error is None:
+            # vLLM then sends the role when the prefill ends, and nothing more until the reasoning is over.
+            if self.call.hides_reasoning and watcher.id is not None and watcher.error is None:
                 on_prefilled()
         check_first_events(self.worker, self.call, self.headers, watcher)
 
-    async def _hold_whole(self) -> None:
+    async def _hold_whole(self, most: float) -> None:
         call, watcher = self.call, self.watcher
-        self.held, self.is_complete = await self._connection.read_all(), True
+        is_read = call.path in GENERATING_PATHS or self.status >= 300
+        while not self.is_complete and len(self.held) <= most:
+            chunk = await self._hold_more()
+            self.is_complete = not chunk
+            if is_read or len(self.held) <= MAX_ERROR_BYTES:
+                watcher.feed(chunk)
         if self.status >= 300:
-            raise refusal(self.worker, call, self.status, self.headers, self.held)
-        if call.stored_id and call.prompt is None:  # it may be a response that has failed, or has been deleted
+            raise await self._refusal()
+        if call.stored_id and not call.runs_model:  # it may be a response that has failed, or has been deleted
             return
         is_answer = not header(self.headers, "content-type").startswith("text/html")
-        if call.path in GENERATING_PATHS or len(self.held) <= MAX_ERROR_BYTES:
-            watcher.feed(self.held)
+        if self.is_complete and (is_read or len(self.held) <= MAX_ERROR_BYTES):
             is_answer = watcher.close() or (is_answer and call.path in FORM_PATHS)  # a transcript may be plain text
             check_first_events(self.worker, call, self.headers, watcher)
         if not is_answer:
             raise AttemptError(self.worker, Verdict.BAD_ANSWER, "what it sent is no answer")
+
+    async def _refusal(self) -> AttemptError:
+        """An error may quote the whole request. Of one that is too long to hold, the client gets the message."""
+        if self.is_complete:
+            return refusal(self.worker, self.call, self.status, self.headers, self.take_held())
+        while chunk := await self._connection.read_some():
+            self.watcher.feed(chunk)
+        self.watcher.close()
+        message = self.watcher.error or f"the worker answered {self.status}"
+        return refusal(self.worker, self.call, self.status, self.headers, HttpError(self.status, message).body())
 
     def _watch(self) -> None:
         """One timer serves a whole answer, where a timeout would set a new one for each chunk.
@@ -166,13 +189,13 @@ class Answer:
         An engine that is seen to work is left to it. A whole answer may only be long, so it is given up only once its
         engine fails its probes, or is seen to stand still.
         """
-        due, monitor = self._chunk_due, self._monitor
+        due, monitor = max(self._chunk_due, self._connection.relayed_at + self._timeout), self._monitor
         if monitor is not None:
             due = max(due, monitor.worked_at + self._timeout)
         has_failed = monitor is not None and (not monitor.healthy or monitor.stood_still_at >= due)
         if (left := due - self._loop.time()) > 0:
             self._watchdog = self._loop.call_later(min(left, self._timeout), self._watch)
-        elif self.call.is_streamed or self.is_stream or has_failed:
+        elif has_failed or not self._may_be_silent:
             self._time_out()
         else:
             self._watchdog = self._loop.call_later(min(RECHECK_SECONDS, self._timeout), self._watch)
@@ -183,3 +206,16 @@ class Answer:
     def _ended_well(self) -> bool:
         """At the body's end. Some servers send no last event, but a reason to stop shows that nothing is missing."""
         return self.watcher.close() or self.watcher.stop_reason is not None or self.call.path not in GENERATING_PATHS
+
+
+def request_for(worker: Worker, call: Call, fields: Mapping[str, Any]) -> tuple[Headers, bytes]:
+    headers, fields, body = call.headers, {**call.choice.fields.get(worker.url, {}), **fields}, call.content.body
+    if worker.rank is not None:
+        headers = [pair for pair in headers if pair[0].lower() != RANK_HEADER.lower()]
+        headers.append((RANK_HEADER, str(worker.rank)))
+        fields |= rank_fields(call.path, worker.rank)
+    if all(body.get(name) == value for name, value in fields.items()):
+        return headers, call.data
+    if call.path in FORM_PATHS:
+        return headers, with_model(call.data, header(headers, "content-type"), fields["model"])
+    return headers, msgspec.json.encode({**body, **fields})

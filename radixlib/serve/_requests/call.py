@@ -1,8 +1,10 @@
 """A client's request, read into what the router and a worker need."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -10,6 +12,7 @@ from radixlib.gateway import forwardable_headers, request_id, route_arguments
 from radixlib.serve._messages import JSON, HttpError
 from radixlib.serve._requests.forms import read_form
 from radixlib.serve._requests.keys import KEY_HEADERS
+from radixlib.serve._requests.memory import Holding
 from radixlib.serve._requests.routes import FORM_PATHS, MODEL_PATHS, PATHS, PROMPT_PATHS, STORED_RESPONSE_PATH
 from radixlib.serve._requests.wire import Client
 from radixlib.serve._workers.catalog import ANY_WORKER, Choice
@@ -21,45 +24,79 @@ OWN_HEADERS = frozenset(["content-encoding", "accept-encoding", "expect"])
 decode_body = msgspec.json.Decoder(dict[str, Any]).decode
 
 
+class Content(NamedTuple):
+    body: dict[str, Any]
+    prompt: Any  # empty if its size is not known
+
+
 @dataclass(slots=True)
 class Call:
+    """A parsed body is several times the size of its bytes. So it is dropped once sent, and a retry parses anew."""
+
     method: str
     path: str
     target: str  # the path and the query, as the client wrote them
     headers: list[tuple[str, str]]
-    data: bytes
-    body: dict[str, Any]
-    prompt: Any  # None if the request costs a worker no prefill, and empty if its size is not known
+    data: bytes  # until an answer has begun
+    holding: Holding
+    parse: Callable[[bytes], Content]
+    parsed: Content | None
     routing_key: str | None
-    stored_id: str | None = None  # a response that only one worker has
+    stored_id: str | None  # a response that only one worker has
+    is_streamed: bool
+    is_stored: bool  # its answer will be such a response
+    is_background: bool
+    hides_reasoning: bool
     choice: Choice = ANY_WORKER  # of the latest attempt
     too_short: tuple[str, ...] = ()  # the workers whose context cannot hold it
     patience: float = 1  # as a multiple of the token timeout
     arrived: float = field(default_factory=time.monotonic)
 
     @property
-    def is_streamed(self) -> bool:
-        return self.body.get("stream") is True
+    def runs_model(self) -> bool:
+        return self.path in MODEL_PATHS
+
+    @property
+    def content(self) -> Content:
+        if self.parsed is None:
+            self.parsed = self.parse(self.data)
+        return self.parsed
 
 
-async def read_call(client: Client, options: Options, chars_per_token: float) -> Call:
-    path, data = client.path, await client.read_body(options.max_payload_size)
+async def read_call(client: Client, holding: Holding, options: Options, chars_per_token: float) -> Call:
+    path, data = client.path, await client.read_body(options.max_payload_size, holding)
     stored = None if path in PATHS else STORED_RESPONSE_PATH.fullmatch(path)
-    prompt = "" if path in MODEL_PATHS else None
+    parse = partial(content_of, path, client.headers.get("Content-Type", ""), options.media_tokens, chars_per_token)
+    body, _ = parsed = parse(data)
+    stored_id = stored[1] if stored else body.get("previous_response_id")
+    return Call(
+        client.method,
+        path,
+        client.target,
+        headers_for_worker(client, options.worker_key),
+        data,
+        holding,
+        parse,
+        parsed,
+        routing_key=next(filter(None, map(client.headers.get, options.routing_key_headers)), None),
+        stored_id=stored_id if isinstance(stored_id, str) and stored_id else None,
+        is_streamed=body.get("stream") is True,
+        is_stored=path == "/v1/responses" and body.get("store") is not False,
+        is_background=bool(body.get("background")),
+        hides_reasoning=body.get("include_reasoning") is False,
+    )
+
+
+def content_of(path: str, content_type: str, media_tokens: int, chars_per_token: float, data: bytes) -> Content:
     try:
-        if path in FORM_PATHS:
-            body = read_form(data, client.headers.get("Content-Type", ""))
-        else:
-            body = {} if stored else decode_body(data)
-        if path in PROMPT_PATHS:
-            prompt = route_arguments(body, media_tokens=options.media_tokens, chars_per_token=chars_per_token)["prompt"]
+        body = read_form(data, content_type) if path in FORM_PATHS else decode_body(data) if path in PATHS else {}
+        if path not in PROMPT_PATHS:
+            return Content(body, "")
+        return Content(
+            body, route_arguments(body, media_tokens=media_tokens, chars_per_token=chars_per_token)["prompt"]
+        )
     except (TypeError, ValueError, RecursionError, msgspec.DecodeError) as error:
         raise HttpError(400, f"bad request body: {error}") from None
-    routing_key = next(filter(None, map(client.headers.get, options.routing_key_headers)), None)
-    stored_id = stored[1] if stored else body.get("previous_response_id")
-    stored_id = stored_id if isinstance(stored_id, str) and stored_id else None
-    headers = headers_for_worker(client, options.worker_key)
-    return Call(client.method, path, client.target, headers, data, body, prompt, routing_key, stored_id)
 
 
 def headers_for_worker(client: Client, key: str | None) -> list[tuple[str, str]]:

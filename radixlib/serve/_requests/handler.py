@@ -15,6 +15,7 @@ from radixlib.serve._requests.failures import AttemptError, as_event, most_telli
 from radixlib.serve._requests.handover import hand_over
 from radixlib.serve._requests.keep_alive import KeepAlive
 from radixlib.serve._requests.keys import Keys
+from radixlib.serve._requests.memory import Budget, Holding
 from radixlib.serve._requests.metrics import Metrics
 from radixlib.serve._requests.placement import Placer
 from radixlib.serve._requests.routes import PATHS, is_forwarded
@@ -27,6 +28,7 @@ logger = logging.getLogger("radixlib.serve")
 
 CLIENT_GONE = 499  # as nginx counts it
 BROKEN_OFF = HttpError(502, "the worker broke off its answer")
+EVENT_ENDS = (b"\n\n", b"\n\r\n")
 
 
 class Handler:
@@ -35,11 +37,13 @@ class Handler:
         self._placer = Placer(router, roster, options)
         self._cors = Cors(options.cors_allowed_origins)
         self._upstream = Upstream(connections, roster.monitors, options.token_timeout_secs)
+        self._budget = Budget(options.max_buffered_size)
         self._drained: asyncio.Event | None = None  # made when draining starts
         self.line, self.in_flight = self._placer.line, 0
         self.metrics = Metrics(router)
         self.metrics.add_gauge("requests_in_flight", "Requests that are open.", lambda: self.in_flight)
         self.metrics.add_gauge("requests_waiting", "Requests that are in the queue.", lambda: len(self.line))
+        self.metrics.add_gauge("buffered_bytes", "Of bodies and answers that are held.", lambda: self._budget.used)
         self.pages = StatusPages(router, roster, self._keys, self.metrics)
 
     async def handle(self, client: Client) -> None:
@@ -76,9 +80,10 @@ class Handler:
         if 0 < options.max_concurrent_requests <= self.in_flight:
             raise HttpError(429, f"the limit of {options.max_concurrent_requests:,} requests in flight is reached")
         self.in_flight += 1  # until its client has the whole answer
+        holding = Holding(self._budget)
         try:
             async with asyncio.timeout(options.request_timeout_secs):
-                call = await read_call(client, options, self._router.chars_per_token)
+                call = await read_call(client, holding, options, self._router.chars_per_token)
                 stop_keep_alive = KeepAlive(client).stop if call.is_streamed else lambda: None
                 try:
                     reply = await self._attempt(call, client, stop_keep_alive)
@@ -94,17 +99,18 @@ class Handler:
             return 504 if isinstance(error, TimeoutError) else CLIENT_GONE
         finally:
             self.in_flight -= 1
+            holding.resize(0)
             if self._drained is not None and not self.in_flight:
                 self._drained.set()
 
     async def _attempt(self, call: Call, client: Client, on_answer: Callable[[], None]) -> Reply | None:
-        """Tries workers until one answers. Returns the reply to send, or None once a stream has been sent."""
+        """Tries workers until one answers. Returns the reply to send, or None once it has been sent."""
         route: Route | None = await self._placer.first_route(call)
         failures: list[AttemptError] = []
         while route is not None:
             with route:  # whatever ends the request, its load comes back
                 try:
-                    if route.decode_worker is route.worker or (call.prompt is None and call.path in PATHS):
+                    if route.decode_worker is route.worker or (not call.runs_model and call.path in PATHS):
                         with Answer(self._upstream, route.worker, call) as answer:
                             await answer.open(partial(self._note_prefill, route, answer))
                             on_answer()
@@ -124,19 +130,27 @@ class Handler:
         return most_telling_reply(failures)
 
     async def _answer(self, route: Route, answer: Answer, client: Client) -> Reply | None:
-        call, watcher = answer.call, answer.watcher
+        call = answer.call
+        call.data = b""  # no retry can follow
+        call.holding.resize(len(answer.held))
         self._placer.note_answer(call, answer.worker)
-        if call.path == "/v1/responses" and watcher.id and call.body.get("store") is not False:
-            self._router.remember(watcher.id, answer.worker)
-        if call.prompt is None or call.body.get("background"):
+        self._remember(answer)
+        if not call.runs_model or call.is_background:
             route.cancel()  # its quick answer says nothing of the worker's speed
-        if not answer.is_stream:
-            route.release(watcher.cached_tokens)
+        if answer.is_stream:
+            self._note_prefill(route, answer)
+            self.metrics.first_token.observe(time.monotonic() - call.arrived)
+        elif answer.is_complete:
+            route.release(answer.watcher.cached_tokens)
             return answer.whole_reply()
-        self._note_prefill(route, answer)
-        self.metrics.first_token.observe(time.monotonic() - call.arrived)
-        await relay(route, answer, client)
+        await pass_on(route, answer, client)
+        if not answer.is_stream:  # its id is known only now
+            self._remember(answer)
         return None
+
+    def _remember(self, answer: Answer) -> None:
+        if answer.call.is_stored and answer.watcher.id:
+            self._router.remember(answer.watcher.id, answer.worker)
 
     def _note_prefill(self, route: Route, answer: Answer) -> None:
         route.first_token(answer.watcher.cached_tokens)
@@ -148,17 +162,21 @@ async def send(client: Client, reply: Reply, *, then_close: bool = False) -> Non
     await (client.end_stream(as_event(reply)) if client.has_answer else client.send(reply, then_close=then_close))
 
 
-async def relay(route: Route, answer: Answer, client: Client) -> None:
+async def pass_on(route: Route, answer: Answer, client: Client) -> None:
+    """A stream, or a whole answer that is too long to hold."""
     if not client.has_answer:
-        await client.start_stream(answer.headers)
-    chunk, edit, watcher = answer.held, answer.edit, answer.watcher
+        await client.start_stream(answer.headers, answer.status)
+    chunk, edit, watcher = answer.take_held(), answer.edit, answer.watcher
     while not answer.is_complete:
         await client.write(chunk if edit is None else edit(chunk))  # a slow client holds the worker back here
-        written, chunk = chunk, await answer.next_chunk()
+        is_between_events = answer.is_stream and chunk.endswith(EVENT_ENDS)
+        del chunk
+        answer.call.holding.resize(0)
+        chunk = await answer.next_chunk(client if is_between_events and watcher.started and edit is None else None)
         if not chunk and not answer.is_complete:
             logger.warning("%s broke off an answer", answer.worker.url)
             route.fail(answer.worker)
-            if written.endswith(b"\n\n") and watcher.error is None:  # between two events, there is room to explain
+            if is_between_events and watcher.error is None:  # so there is room to explain
                 await client.write(BROKEN_OFF.event())
             client.hang_up(at_once=False)
             return

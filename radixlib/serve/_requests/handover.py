@@ -21,15 +21,16 @@ async def hand_over(
     """The decode worker's answer, opened. Until then, either side's failure ends both."""
     if call.path not in HAND_OVER_PATHS:
         raise HttpError(400, f"{call.path} needs regular workers, and these are split into prefill and decode")
-    for_prefill, for_decode = sglang.handover_fields(route.worker, call.path, call.body)
+    for_prefill, for_decode = sglang.handover_fields(route.worker, call.path, call.content.body)
+    merges = sglang.needs_prompt_logprobs(call.path, call.content.body)
     call.headers = [pair for pair in call.headers if not pair[0].lower().startswith(sglang.OVERRIDE_HEADERS)]
 
     async def run_prefill() -> None:
-        await prefill.open(may_be_empty=True)
-        while prefill.is_stream and await prefill.next_chunk():
+        await prefill.open(may_be_empty=True, holds_all=merges)
+        while await prefill.next_chunk():
             pass
-        if prefill.is_stream and not prefill.is_complete:
-            raise AttemptError(prefill.worker, Verdict.BAD_ANSWER, "its stream was cut short")
+        if not prefill.is_complete:
+            raise AttemptError(prefill.worker, Verdict.BAD_ANSWER, "its answer was cut short")
         route.first_token(prefill.watcher.cached_tokens)
         on_prefilled()
 
@@ -37,15 +38,15 @@ async def hand_over(
         Answer(upstream, route.worker, call, for_prefill) as prefill,
         Answer(upstream, route.decode_worker, call, for_decode) as decode,
     ):
-        prefilling, decoding = tasks = asyncio.create_task(run_prefill()), asyncio.create_task(decode.open())
+        prefilling, decoding = tasks = [*map(asyncio.create_task, (run_prefill(), decode.open(holds_all=merges)))]
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             if prefilling.done():
                 prefilling.result()
             await decoding
-            if sglang.needs_prompt_logprobs(call.path, call.body):
+            if merges:
                 await prefilling
-                decode.edit = sglang.PromptLogprobs(prefill.held, decode.is_stream)
+                decode.edit = sglang.PromptLogprobs(prefill.take_held(), decode.is_stream)
             yield decode
         finally:
             for task in tasks:

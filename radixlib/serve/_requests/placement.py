@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -22,6 +23,8 @@ from radixlib.serve.options import Options
 logger = logging.getLogger("radixlib.serve")
 
 TOO_LONG = re.compile(rb"context|too long|longer than|max\w*.(model.)?len", re.IGNORECASE)
+SHORT_WAIT_SECONDS = 0.02
+TOKEN_BYTES = 4
 
 
 class Placer:
@@ -35,12 +38,13 @@ class Placer:
             wanted = self._route_arguments(call)
         except HttpError as error:
             # A worker that a reload has just added may serve it, or one may just have loaded it.
+            call.parsed = None
             await self._roster.wait_for_first_look()
             if error.status == 404:
                 await self._roster.refresh_models()
             wanted = self._route_arguments(call)
         try:
-            if self._queues and call.prompt is not None and "worker" not in wanted:
+            if self._queues and call.runs_model and "worker" not in wanted:
                 return await self._wait_for_route(call, wanted)
             return self._router.route(**wanted)
         except NoWorkerError as error:
@@ -70,11 +74,11 @@ class Placer:
             made[-1] = Failure(last.worker.url, Verdict.LACKING)
         for wait, avoid in self._retry_policy.retries(made):
             if wait is not None:
+                call.parsed = None
                 await asyncio.sleep(wait)
-            wanted = self._route_arguments(call)
-            wanted["exclude"] += avoid + call.too_short
             with suppress(NoWorkerError):
-                return self._router.route(**wanted, retry_of=failed if wait is None else None)
+                retry_of = failed if wait is None else None
+                return self._router.route(**self._route_arguments(call, avoid + call.too_short), retry_of=retry_of)
         return None
 
     async def _is_listed_by_now(self, call: Call) -> bool:
@@ -97,7 +101,7 @@ class Placer:
     async def _wait_for_route(self, call: Call, wanted: dict[str, Any]) -> Route:
         """A worker that joins during the wait may serve another model. The request then waits anew."""
         while True:
-            catalog, route = self._roster.catalog, await self.line.route(**wanted)
+            catalog, route = self._roster.catalog, await self._wait_in_line(call, wanted)
             if catalog is self._roster.catalog:
                 return route
             try:
@@ -109,17 +113,30 @@ class Placer:
                 return route
             route.cancel()
 
-    def _route_arguments(self, call: Call) -> dict[str, Any]:
-        prompt, catalog = "" if call.prompt is None else call.prompt, self._roster.catalog
+    async def _wait_in_line(self, call: Call, wanted: dict[str, Any]) -> Route:
+        """The queue keeps the prompt, so that counts. The parsed body is kept only for a turn that comes at once."""
+        prompt, size = wanted.pop("prompt"), call.holding.size
+        call.holding.grow(sys.getsizeof(prompt) if isinstance(prompt, str) else TOKEN_BYTES * len(prompt))
+        ticket = self.line.join(prompt, **wanted)
+        del prompt
+        dropping = asyncio.get_running_loop().call_later(SHORT_WAIT_SECONDS, setattr, call, "parsed", None)
+        try:
+            return await self.line.route_of(ticket)
+        finally:
+            dropping.cancel()
+            call.holding.resize(size)
+
+    def _route_arguments(self, call: Call, avoid: tuple[str, ...] = ()) -> dict[str, Any]:
+        (body, prompt), catalog = call.content, self._roster.catalog
         owner = None if call.stored_id is None else self._router.recall(call.stored_id)
-        if call.stored_id is not None and not call.body.get("model"):
+        if call.stored_id is not None and not body.get("model"):
             call.choice = ANY_WORKER if owner is not None else catalog.any_worker()
         else:
-            call.choice = catalog.resolve(call.body, call.path)
+            call.choice = catalog.resolve(body, call.path)
         model, adapter, exclude, *_ = call.choice
         if owner in exclude:
             raise HttpError(400, "the previous response is on a worker that does not serve this model")
         if owner is not None:
-            return {"prompt": prompt, "worker": owner, "exclude": (), "streamed": call.is_streamed}
-        wanted = {"prompt": prompt, "model": model, "routing_key": call.routing_key, "exclude": exclude}
-        return wanted | separation_of(call.body, adapter) | {"streamed": call.is_streamed}
+            return {"prompt": prompt, "worker": owner, "exclude": avoid, "streamed": call.is_streamed}
+        wanted = {"prompt": prompt, "model": model, "routing_key": call.routing_key, "exclude": exclude + avoid}
+        return wanted | separation_of(body, adapter) | {"streamed": call.is_streamed}

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from radixlib import Route, RouteQueue
+from radixlib import Route, RouteQueue, Ticket
 
 
 class WaitingLine:
@@ -15,13 +15,14 @@ class WaitingLine:
     def __len__(self) -> int:
         return len(self._queue)
 
-    async def route(self, **wanted: Any) -> Route:
-        """As `Router.route`, once it is the request's turn. Raises `CapacityError` if the queue is full."""
-        turn = asyncio.Event()
-        ticket = self._queue.put(**wanted, tag=turn)
+    def join(self, prompt: Any, **wanted: Any) -> Ticket:
+        """With the arguments of `Router.route`. Raises `CapacityError` if the queue is full."""
+        return self._queue.put(prompt, **wanted, tag=asyncio.Event())
+
+    async def route_of(self, ticket: Ticket) -> Route:
         try:
             self.wake()
-            await turn.wait()
+            await ticket.tag.wait()
         except BaseException:
             ticket.cancel()
             self.wake()

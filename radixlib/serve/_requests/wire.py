@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from radixlib.serve._messages import Headers, Reply
+from radixlib.serve._requests.memory import Holding
 
 
 class Client(Protocol):
@@ -16,16 +17,22 @@ class Client(Protocol):
     has_answer: bool  # it has been sent a status
     own_headers: Headers  # for whatever answer it gets
 
-    async def read_body(self, limit: int) -> bytes:
-        """Decompressed. Raises `HttpError` if it is damaged, too slow, or longer than `limit`."""
+    async def read_body(self, limit: int, holding: Holding) -> bytes:
+        """Decompressed. Raises `HttpError` if it is damaged, too slow, longer than `limit`, or has no room."""
 
     async def send(self, reply: Reply, *, then_close: bool = False) -> None:
         """Returns once the client has taken it."""
 
-    async def start_stream(self, headers: Headers) -> None: ...
+    async def start_stream(self, headers: Headers, status: int = 200) -> None: ...
 
     async def write(self, chunk: bytes) -> None:
         """Waits while the client is slow to read."""
+
+    def idle_socket(self) -> int | None:
+        """Its descriptor, if a begun stream's HTTP chunks can be written there as they are, and none is waiting to."""
+
+    def write_chunks(self, chunks: bytes) -> None:
+        """What is left of chunks that were to be written there."""
 
     async def end_stream(self, chunk: bytes) -> None: ...
 
@@ -36,13 +43,21 @@ class Client(Protocol):
 class WorkerConnection(Protocol):
     """It carries one request at a time. Its calls raise `WorkerConnectionError`. End it with `release` or `abort`."""
 
-    async def send(self, method: str, target: str, headers: Headers, data: bytes) -> tuple[int, Headers]:
+    @property
+    def relayed_at(self) -> float:
+        """When the relay last read from it, by the loop's clock."""
+
+    def send(self, method: str, target: str, headers: Headers, data: bytes) -> None: ...
+
+    async def read_head(self) -> tuple[int, Headers]:
         """The answer's status, and those of its headers that a client may see."""
 
-    async def read_some(self) -> bytes:
-        """Empty at the body's end."""
+    async def read_some(self, client: Client | None = None, has_stop_reason: bool = False) -> bytes:
+        """Empty at the body's end.
 
-    async def read_all(self) -> bytes: ...
+        Until it returns, events that `AnswerWatcher` would pass over may go straight to `client`. Give one only if it
+        has been written all that was read, and that ended with an event.
+        """
 
     def time_out(self) -> None:
         """Makes the wait for the answer's head, or for its body, raise `TimeoutError`."""

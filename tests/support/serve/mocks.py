@@ -17,6 +17,7 @@ from tests.support.serve.pages import models
 
 WORDS = ["Hello", ", data: [DONE]", " world"]
 CACHED_TOKENS = 7
+STEP_SECONDS = 0.001  # between two tokens, so that each is a read of its own
 RESPONSE_NUMBERS = itertools.count()
 PLAIN_HTTP = {"trust_env": False, "verify": False}  # no proxy, and no time spent loading certificates
 
@@ -29,6 +30,10 @@ class Seen(NamedTuple):
 
 def event(document, *, named=False):
     return ((f"event: {document['type']}\n" if named else "") + f"data: {json.dumps(document)}\n\n").encode()
+
+
+def http_chunk(data):
+    return b"%x\r\n%b\r\n" % (len(data), data)
 
 
 def chat_answer(_):
@@ -164,6 +169,7 @@ class Engine:
                     await response.write(event({"error": {"message": "from the worker"}}) + b"data: [DONE]\n\n")
                 return response
             await response.write(chunk)
+            await asyncio.sleep(STEP_SECONDS)
         return response
 
 

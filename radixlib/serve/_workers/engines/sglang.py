@@ -22,6 +22,10 @@ from radixlib.serve._workers.engines.base import MAX_RANKS, Engine, Facts, Fetch
 OVERRIDE_HEADERS = ("x-override-bootstrap-", "x-override-routed-", "x-override-disagg-")
 MAX_CHOICES = 1024
 PROGRESS = ("total_prefill_uncached_tokens", "decode_moments", "num_used_tokens")
+LOGPROBS = "input_token_logprobs"
+
+Fields = dict[str, msgspec.Raw]
+decode_fields, decode_answer = msgspec.json.Decoder(Fields).decode, msgspec.json.Decoder(Fields | list[Fields]).decode
 
 
 class Sglang(Engine):
@@ -100,15 +104,16 @@ def batch_size(path: str, body: Mapping[str, Any]) -> int | None:
 
 
 class PromptLogprobs:
-    """Puts the prompt's log probabilities, which only the prefill worker knows, into the decode worker's answer."""
+    """Puts the prompt's log probabilities, which only the prefill worker knows, into the decode worker's answer.
+
+    They can be megabytes, so they stay as the bytes that they came in.
+    """
 
     def __init__(self, prefill_answer: bytes, is_stream: bool) -> None:
         self._is_stream = is_stream
         self._unfinished_line = b""
         documents = [line[5:] for line in prefill_answer.splitlines()] if is_stream else [prefill_answer]
-        self._known = {
-            index: info["input_token_logprobs"] for document in documents for index, info in parse(document)[1].items()
-        }
+        self._known = {index: info[LOGPROBS] for document in documents for index, info in parse(document)[1].items()}
 
     def __call__(self, chunk: bytes) -> bytes:
         if not self._is_stream:
@@ -119,18 +124,20 @@ class PromptLogprobs:
     def _merge(self, document: bytes) -> bytes:
         answer, infos = parse(document)
         for index, info in infos.items():
-            info["input_token_logprobs"][:0] = self._known.get(index, [])
+            items = [bytes(array)[1:-1].strip() for array in (self._known.get(index, b"[]"), info[LOGPROBS])]
+            info[LOGPROBS] = msgspec.Raw(b"[%b]" % b",".join(filter(None, items)))
         return msgspec.json.encode(answer) if infos else document
 
 
 def parse(document: bytes) -> tuple[Any, dict[int, Any]]:
     """An answer of `/generate`, and by its place in the batch each `meta_info` that has the prompt's figures."""
     try:
-        answer = msgspec.json.decode(document)
-        infos = {
-            one.get("index", place): one["meta_info"]
-            for place, one in enumerate(answer if isinstance(answer, list) else [answer])
-        }
-        return answer, {index: info for index, info in infos.items() if isinstance(info["input_token_logprobs"], list)}
-    except (msgspec.DecodeError, AttributeError, KeyError, TypeError):
+        answer: Any = decode_answer(document)
+        infos = {}
+        for place, one in enumerate(answer if isinstance(answer, list) else [answer]):
+            one["meta_info"] = info = decode_fields(one["meta_info"])
+            if memoryview(info[LOGPROBS])[0] == ord("["):
+                infos[msgspec.json.decode(one["index"]) if "index" in one else place] = info
+        return answer, infos
+    except (msgspec.DecodeError, KeyError, TypeError):
         return None, {}
