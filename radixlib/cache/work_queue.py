@@ -117,7 +117,10 @@ class WorkQueue(Generic[_Request]):
         tokens_to_read = _LOOKUP_TOKENS * prompt_tokens
         for request in list(itertools.islice(self._waiting, _LOOKUPS)) if prompt_tokens else ():
             done, length = self._progress(request)
-            self._file(request, done, length)
+            if length - done == self._waiting[request][1]:
+                self._waiting.move_to_end(request)
+            else:
+                self._file(request, done, length)
             if (tokens_to_read := tokens_to_read - done) <= 0:
                 break
 

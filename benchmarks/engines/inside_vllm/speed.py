@@ -14,7 +14,7 @@ from radixlib.replay import Trace
 
 ROUNDS = 3
 BATCH = 256
-TURN = 10  # requests or decode steps
+TURN = 40  # requests or steps; enough for the processor's caches to be warm for most of it
 
 
 class Size(NamedTuple):
@@ -44,7 +44,7 @@ def ms_per_request(
             pause()
         engine.feed(index, trace.tokens(index).tolist(), int(trace.output_lengths[index]), waiting)
     for step in itertools.count():
-        if step % (4 * TURN) == 0:
+        if step % TURN == 0:
             pause()
         if not engine.scheduler.has_unfinished_requests():
             return 1e3 * engine.seconds / size.requests

@@ -26,7 +26,7 @@ def key_of(request: Any, block_size: int, start: int = 0, end: int | None = None
 
     The whole block is, so that an image whose first token ends a block is told apart by more than one token's bits.
     """
-    tokens = request._all_token_ids if start == 0 and end is None else request.all_token_ids[start:end]
+    tokens = request._all_token_ids if start == 0 and end is None else request._all_token_ids[start:end]
     if not request.mm_features and request.prompt_embeds is None:
         return tokens  # type: ignore[no-any-return]
     first, offset = divmod(start, block_size)

@@ -15,7 +15,7 @@ from radixlib.integrations.vllm._requests import logger, priority_of, was_preemp
 _QUEUED = (RequestStatus.WAITING, RequestStatus.PREEMPTED)
 
 
-@dataclass(slots=True, frozen=True)
+@dataclass(slots=True)
 class BlockIds:
     """What the scheduler needs of vLLM's `KVCacheBlocks`."""
 
@@ -119,12 +119,15 @@ class LeaseManager:
     ) -> BlockIds | None:
         running = self._running.get(request.request_id)
         end = request.num_computed_tokens + num_new_computed_tokens + num_new_tokens
-        if running is not None and end < running.next_block_end and end + num_lookahead_tokens <= running.room:
+        if running is not None and end + num_lookahead_tokens <= running.room:
+            if end >= running.next_block_end and request.num_tokens >= running.next_block_end:
+                self.cache_blocks(request, end)
             return _NO_BLOCKS
         if num_external_computed_tokens or delay_cache_blocks or num_encoder_tokens:
             raise RadixError('the "leases" manager holds no KV from connectors or encoders')
 
-        room = self._round_up(min(end + num_lookahead_tokens, self._max_model_len))
+        room = min(end + num_lookahead_tokens, self._max_model_len)
+        room += -room % self._block_size
         headroom = reserved_blocks * self._block_size
         if full_sequence_must_fit:
             headroom = max(headroom, self._round_up(min(request.num_tokens, self._max_model_len)) - room)
@@ -144,7 +147,8 @@ class LeaseManager:
         if self._to_zero is not None:
             self._to_zero += new_ids
         # Like vLLM, share the blocks now: a request that hits them runs in this step at the earliest.
-        self.cache_blocks(request, end)
+        if end >= running.next_block_end:
+            self.cache_blocks(request, end)
         return BlockIds(new_ids) if new_ids else _NO_BLOCKS
 
     def _admit(self, request: Any, hit: int, room: int, headroom: int) -> _Running:

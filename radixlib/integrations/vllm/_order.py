@@ -4,6 +4,7 @@ vLLM serves its running requests before any that wait. So a half-computed prompt
 short, which leaves tokens for the head of the queue. It stays among the running, and vLLM's limits all hold.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -67,10 +68,11 @@ class LeastWorkFirst:
         self._has_priorities = scheduler.policy == SchedulingPolicy.PRIORITY
         groups = self._manager.coordinator.single_type_managers
         self._blocks_per_token = sum(1 / group.block_size for group in groups if not skips_tokens(group))
+        self._dense_block_size = groups[0].block_size if len(groups) == 1 and not skips_tokens(groups[0]) else None
         self.queue: WorkQueue[Any] = WorkQueue(self._progress, _follows)
         self._caps: dict[Any, int] = {}  # on this step's chunks, of the prompts that have begun
         self._left = 0  # of this step's tokens for prompts
-        self._prompt_tokens = 0  # in this step's chunks
+        self._answer_tokens = 0  # in this step
         self._favoured: Any = None  # the waiting request for which chunks were cut short
         self._refused: tuple[Any, int] | None = None  # one that vLLM then did not admit, and how many were running
 
@@ -82,13 +84,13 @@ class LeastWorkFirst:
         scheduler.cache_aware_window = 0  # vLLM's own sorting of the queue's head, from 0.36
         # The one place where every release asks how long a chunk may be.
         self._align = scheduler._mamba_block_aligned_split if scheduler.need_mamba_block_aligned_split else None
-        scheduler._mamba_block_aligned_split, scheduler.need_mamba_block_aligned_split = self._chunk_of, True
+        scheduler._mamba_block_aligned_split = self._chunk_of
         self._stock_schedule, scheduler.schedule = scheduler.schedule, self._schedule
         self._stock_free_request, scheduler._free_request = scheduler._free_request, self._free_request
 
     def _schedule(self, *args: Any, **kwargs: Any) -> Any:
         self._caps = self.advice.attempt(self._plan) or {}
-        self._prompt_tokens = 0
+        self._scheduler.need_mamba_block_aligned_split = bool(self._caps or self._align)  # it costs a call a request
         output = self._stock_schedule(*args, **kwargs)
         self.advice.attempt(self._advance, output.total_num_scheduled_tokens)
         return output
@@ -96,10 +98,11 @@ class LeastWorkFirst:
     def _plan(self) -> dict[Any, int]:
         scheduler = self._scheduler
         self._favoured = None
-        if not (prompts := [request for request in scheduler.running if request.is_prefill_chunk]):
+        prompts = [request for request in scheduler.running if request.is_prefill_chunk]
+        self._answer_tokens = (len(scheduler.running) - len(prompts)) * (1 + scheduler.num_spec_tokens)
+        if not prompts:
             return {}
-        answers = len(scheduler.running) - len(prompts)
-        self._left = max(1, scheduler.max_num_scheduled_tokens - answers * (1 + scheduler.num_spec_tokens))
+        self._left = max(1, scheduler.max_num_scheduled_tokens - self._answer_tokens)
         begun = [request for request in prompts if self.queue.knows(request)]  # others came by a queue of vLLM's own
         chunk = scheduler.scheduler_config.long_prefill_token_threshold or None
         shares = self.queue.plan(begun, self._left, self._gate(prompts), chunk=chunk)
@@ -110,7 +113,8 @@ class LeastWorkFirst:
             elif share and self._favoured is None and not all(caps.values()):
                 self._favoured = request
             left -= share
-        return caps
+        # vLLM by itself gives the last of the running all that is left.
+        return {} if caps == {scheduler.running[-1]: self._left} else caps
 
     def _gate(self, prompts: list[Any]) -> Callable[[Any], bool]:
         """Tokens are left only for requests that vLLM will admit, and that leave room for the begun ones to end."""
@@ -130,23 +134,21 @@ class LeastWorkFirst:
         return admit
 
     def _chunk_of(self, request: Any, tokens: int, *hits: int, **named_hits: int) -> int:
-        is_prompt = request.is_prefill_chunk or request.status != RequestStatus.RUNNING
         if (cap := self._caps.get(request)) is not None:
             # vLLM before 0.36 does not count the adapter of a request that sits a step out, and would admit too many.
             least = self._scheduler.block_size if request.lora_request else 0
             tokens = min(tokens, max(min(cap, self._left), least))
         if tokens and self._align is not None:
             tokens = self._align(request, tokens, *hits, **named_hits)
-        if is_prompt:
+        if request.is_prefill_chunk or request.status != RequestStatus.RUNNING:
             self._left -= tokens
-            self._prompt_tokens += tokens
         return tokens
 
     def _advance(self, tokens: int) -> None:
         if self._favoured in self.queue:
             self._refused = self._favoured, len(self._scheduler.running)
-        prompt_tokens = min(self._prompt_tokens, tokens)  # a request that found no room was counted too
-        self.queue.advance(prompt_tokens, tokens - prompt_tokens)
+        answer_tokens = min(self._answer_tokens, tokens)
+        self.queue.advance(tokens - answer_tokens, answer_tokens)
 
     def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
         self.queue.finish(request)
@@ -171,6 +173,11 @@ class LeastWorkFirst:
             return manager.get_num_cached_tokens(request), length
         if not manager.enable_caching or request.skip_reading_prefix_cache:
             return 0, length
+        pool, hashes = manager.block_pool, request.block_hashes
+        if self._dense_block_size == pool.hash_block_size:  # a block goes before its parent, so the cached are in front
+            most = min(len(hashes), (length - 1) // pool.hash_block_size)
+            hit = bisect_left(hashes, True, hi=most, key=lambda name: not pool.get_cached_block(name, [0]))
+            return hit * pool.hash_block_size, length
         return manager.coordinator.find_longest_cache_hit(request.block_hashes, length - 1)[1], length
 
 
