@@ -2,8 +2,8 @@
 
 from typing import Literal, TypeAlias
 
-from radixlib._core.event_types import AllBlocksCleared, BlockRemoved, BlockStored, KVEvent
+from radixlib._core.event_types import AllBlocksCleared, BlockRemoved, BlockStored, EventsMissed, KVEvent
 
-__all__ = ["AllBlocksCleared", "BlockRemoved", "BlockStored", "KVEvent", "Tier"]
+__all__ = ["AllBlocksCleared", "BlockRemoved", "BlockStored", "EventsMissed", "KVEvent", "Tier"]
 
 Tier: TypeAlias = Literal["gpu", "cpu", "disk", "external"]

@@ -31,6 +31,7 @@ cdef class BlockStored(BlockEvent):
     cdef readonly Py_ssize_t block_size
     cdef readonly object namespace
     cdef readonly bint full_attention
+    cdef readonly str session_id
 
 
 @cython.final
@@ -40,6 +41,11 @@ cdef class BlockRemoved(BlockEvent):
 
 @cython.final
 cdef class AllBlocksCleared(KVEvent):
+    pass
+
+
+@cython.final
+cdef class EventsMissed(KVEvent):
     pass
 
 

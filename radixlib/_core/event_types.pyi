@@ -41,6 +41,7 @@ class BlockStored(BlockEvent):
         tier: _Tier = "gpu",
         group: int | None = None,
         full_attention: bool = True,
+        session_id: str | None = None,
     ) -> Self: ...
     @property
     def parent_block_hash(self) -> int | None:
@@ -54,6 +55,8 @@ class BlockStored(BlockEvent):
     def namespace(self) -> Namespace: ...
     @property
     def full_attention(self) -> bool: ...
+    @property
+    def session_id(self) -> str | None: ...
 
 @final
 class BlockRemoved(BlockEvent):
@@ -63,6 +66,10 @@ class BlockRemoved(BlockEvent):
 @final
 class AllBlocksCleared(KVEvent):
     """The engine holds nothing any more, in any tier."""
+
+@final
+class EventsMissed(KVEvent):
+    """x"""
 
 def rebuild(kind: type[KVEvent], fields: dict[str, Any]) -> KVEvent: ...
 def check_events(events: Iterable[KVEvent]) -> list[KVEvent]: ...

@@ -57,17 +57,18 @@ cdef class BlockEvent(KVEvent):
 @cython.final
 cdef class BlockStored(BlockEvent):
     """BlockStored(block_hashes, parent_block_hash=None, token_ids=(), block_size=0, *, namespace=None, tier='gpu', \
-group=None, full_attention=True)\n--\n
+group=None, full_attention=True, session_id=None)\n--\n
     Consecutive blocks of `block_size` tokens were stored after the block `parent_block_hash`, or at the root.
 
     A hash is a 64-bit int, signed or not, or bytes. `token_ids` may be empty for a further copy of known blocks.
     `namespace` counts only at the root: later blocks take their parent's. `full_attention` says whether the layers
-    of `group` keep every block of a prefix, as sliding-window and recurrent layers do not.
+    of `group` keep every block of a prefix, as sliding-window and recurrent layers do not. `session_id` is
+    that of the request which stored them.
     """
 
     def __cinit__(
         self, block_hashes, parent_block_hash=None, token_ids=(), block_size=0,
-        *, namespace=None, tier="gpu", group=None, full_attention=True,
+        *, namespace=None, tier="gpu", group=None, full_attention=True, session_id=None,
     ):
         self.tokens = b""
         if block_hashes is FILLED_BY_CALLER:
@@ -77,6 +78,9 @@ group=None, full_attention=True)\n--\n
             self.parent, self.has_parent = read_hash(parent_block_hash, "parent_block_hash"), True
         self.namespace = check_namespace(namespace)
         self.full_attention = check_flag(full_attention, "full_attention")
+        if session_id is not None and type(session_id) is not str:
+            raise TypeError(f"session_id must be a str or None, not {brief(session_id)}")
+        self.session_id = session_id
         fill_tokens(self, read_tokens(token_ids), check_int(block_size, "block_size", 0, MAX_LENGTH))
 
     @property
@@ -106,6 +110,11 @@ cdef class AllBlocksCleared(KVEvent):
     """The engine holds nothing any more, in any tier."""
 
 
+@cython.final
+cdef class EventsMissed(KVEvent):
+    """A subscriber's own word that it may have missed events, so that the engine may hold anything or nothing."""
+
+
 def rebuild(kind, fields):
     return kind(**fields)
 
@@ -116,7 +125,7 @@ cdef dict fields_of(KVEvent event):
         names = (
             "block_hashes", "parent_block_hash", "token_ids", "block_size", "namespace", "tier", "group",
             "full_attention",
-        )
+        ) + ("session_id",) * (event.session_id is not None)
     elif type(event) is BlockRemoved:
         names = ("block_hashes", "tier", "group")
     return {name: getattr(event, name) for name in names}
@@ -202,6 +211,6 @@ cpdef list check_events(object events):
         raise TypeError(f"events must be a list of KV events, not {type(events).__name__}")
     cdef list checked = list(events)
     for event in checked:
-        if type(event) is not BlockStored and type(event) is not BlockRemoved and type(event) is not AllBlocksCleared:
+        if type(event) not in (BlockStored, BlockRemoved, AllBlocksCleared, EventsMissed):
             raise TypeError(f"events must be BlockStored, BlockRemoved or AllBlocksCleared, not {brief(event)}")
     return checked

@@ -30,6 +30,8 @@ _WORKER = [
     ("reported_input_tokens_total", "reported_input_tokens", "Prompt tokens of the routes whose hits were reported."),
     ("reported_matched_tokens_total", "reported_matched_tokens", "Of the reported tokens, the predicted hits."),
     ("cached_tokens_total", "cached_tokens", "Of the reported tokens, the actual hits."),
+    ("mispredicted_tokens_total", "mispredicted_tokens", "The predictions' errors, either way."),
+    ("linked_routes_total", "linked_routes", "Texts that KV events were linked to."),
     ("prefill_tokens_per_second", "speed", "The worker's learnt speed."),
     ("expected_wait_seconds", "expected_wait", "The prefill that a new request would wait behind."),
 ]

@@ -7,6 +7,7 @@ import numpy as np
 
 from radixlib import ConfigError, EvictionSpec, Route, RoutingPolicySpec
 from radixlib._core.arguments import check_flag, check_int, check_number
+from radixlib.events import EventsMissed
 from radixlib.replay._common.runs import Progress, check_capacity, is_optimal, label_of, warmup_requests
 from radixlib.replay._simulation.arrivals import Arrivals
 from radixlib.replay._simulation.engine import ENGINES, Engine, RoutedJob
@@ -51,7 +52,7 @@ def simulate(
 
     Requests arrive `speedup` times as fast as in the trace; with `closed_loop`, a turn
     arrives its think time after the answer before it. Each worker that prefills has a host tier of `host_capacity`
-    tokens. With `events`, the router follows the workers' KV events; with `queue`, requests wait in a `RouteQueue`.
+    tokens. With `events`, the router gets text and follows KV events; with `queue`, requests wait in a `RouteQueue`.
     `routers` replicas share the requests, and tell each other of them. `target` is for the result's `within_target`.
     `order` is the engines' order of work: `"fcfs"`, or `"least_work"` as in a `WorkQueue`. `streamed` is the share
     of the answers that are streamed; the router hears of the others only when they end.
@@ -134,13 +135,14 @@ class _Simulation:
         self._arrivals = Arrivals(
             trace, timeline, self._arrive, speedup=speedup, closed_loop=closed_loop, progress=progress
         )
-        replicas = fleet.new_routers(routers, seed, timeline.clock, remembered=0 if events else host_capacity)
+        replicas = fleet.new_routers(routers, seed, timeline.clock, remembered=host_capacity)
         self.policy = fleet.policy_label(replicas[0])
         is_streamed = (np.random.default_rng(seed).random(len(trace)) < streamed).tolist()
         new_proxy = partial(
             Proxy,
             model=fleet.model,
             queue=queue,
+            follows_events=events,
             is_streamed=is_streamed,
             send=self._send,
             refuse=self._arrivals.answered,
@@ -162,6 +164,8 @@ class _Simulation:
                 events=events and prefills,
             )
             publish = partial(self._proxies.apply_events, url) if events and prefills else None
+            if publish is not None:
+                publish([EventsMissed()])  # as a subscription begins
             self._memories.append(memory)
             self._engines[url] = ENGINES[order](
                 timeline, self._log, hardware, memory, number=number, on_answer=self._arrivals.answered, publish=publish
@@ -184,8 +188,9 @@ class _Simulation:
         prefiller, decoder = self._engines[route.worker.url], self._engines[route.decode_worker.url]
         lengths = trace.input_lengths.item(index), trace.output_lengths.item(index)
         job = RoutedJob(index, trace._key(index), *lengths, route, proxy, prefiller, decoder)
+        job.tag = route.tag
         if prefiller.can_hold(job) and (decoder is prefiller or decoder.can_hold(job)):
             prefiller.submit(job)
         else:
-            proxy.release(route)
+            proxy.release(index, route, None)
             self._arrivals.answered(index)

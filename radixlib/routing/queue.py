@@ -13,6 +13,7 @@ from radixlib._core.arguments import brief, check_flag, check_int, check_number
 from radixlib._core.ids import token_array
 from radixlib._types import Namespace, Tokens
 from radixlib.errors import CapacityError, NoWorkerError
+from radixlib.routing._fleet.dispatch import check_session_id
 from radixlib.routing._fleet.route import Route
 from radixlib.routing._fleet.worker import Worker
 from radixlib.routing._queue.admission import ASSUMED_SPEED, Admission, seconds_for
@@ -37,11 +38,11 @@ class Ticket:
 
     __slots__ = (
         "_arrived",
+        "_for_route",
         "_line",
         "_queue",
         "_rank",
         "_request",
-        "_streamed",
         "_turn",
         "error",
         "route",
@@ -49,7 +50,7 @@ class Ticket:
         "waited",
     )
 
-    def __init__(self, queue: "RouteQueue", request: dict[str, Any], turn: Turn, tag: Any, streamed: bool) -> None:
+    def __init__(self, queue: "RouteQueue", request: dict[str, Any], turn: Turn, tag: Any, for_route: dict[str, Any]) -> None:
         self.tag = tag
         """Whatever the caller gave to `put`."""
         self.route: Route | None = None
@@ -59,7 +60,7 @@ class Ticket:
         self.waited = 0.0
         """The seconds for which the request was held, once it has left the queue."""
         self._queue, self._request, self._turn, self._arrived = queue, request, turn, turn.sent_at
-        self._rank, self._streamed = (0.0, 0), streamed
+        self._rank, self._for_route = (0.0, 0), for_route
         self._line: SortedKeyList[Ticket, tuple[float, int]] | None = None
 
     def __repr__(self) -> str:
@@ -122,6 +123,7 @@ class RouteQueue:
         *,
         adapter: str | None = None,
         streamed: bool = True,
+        session_id: str | None = None,
         tag: Any = None,
     ) -> Ticket:
         """Add a request, with the arguments of `Router.route`. A `routing_key` also names its conversation.
@@ -141,8 +143,7 @@ class RouteQueue:
             "exclude": exclude,
             "adapter": adapter,
         }
-        streamed = check_flag(streamed, "streamed")
-        num_tokens = math.ceil(len(prompt) / self._router.chars_per_token) if isinstance(prompt, str) else len(prompt)
+        for_route = {"streamed": check_flag(streamed, "streamed"), "session_id": check_session_id(session_id)}
         with self._lock:
             if len(self) >= self._max_length:
                 raise CapacityError(f"the queue is at its max_length of {self._max_length:,} requests")
@@ -152,8 +153,9 @@ class RouteQueue:
                 if not error.overloaded:
                     raise
                 candidates = []
-            now = self._router.now()
-            ticket = Ticket(self, request, Turn(num_tokens, now, now), tag, streamed)
+            is_text, now = isinstance(prompt, str), self._router.now()
+            num_tokens = self._router._count_tokens(prompt, model, namespace, adapter) if is_text else len(prompt)
+            ticket = Ticket(self, request, Turn(num_tokens, now, now), tag, for_route)
             self._admission.arrived(ticket._turn, prompt, (model, namespace, adapter), routing_key, candidates)
             work = min(
                 (_seconds_for(ticket, candidate) for candidate in candidates), default=num_tokens / ASSUMED_SPEED
@@ -239,7 +241,7 @@ class RouteQueue:
         request = ticket._request
         request["exclude"] = [*(request["exclude"] or ()), *passed_over]
         try:
-            route = self._router.route(**request, streamed=ticket._streamed)
+            route = self._router.route(**request, **ticket._for_route)
         except Exception as error:
             ticket.error = error
         else:
@@ -273,4 +275,4 @@ def _rank_of(ticket: Ticket) -> tuple[float, int]:
 
 
 def _seconds_for(ticket: Ticket, candidate: Candidate) -> float:
-    return seconds_for(ticket._turn.num_tokens - candidate.matched, candidate.worker)
+    return seconds_for(max(0, ticket._turn.num_tokens - candidate.matched), candidate.worker)

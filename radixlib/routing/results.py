@@ -50,8 +50,9 @@ class WorkerStats:
     """A worker's state, as its own attributes give it, and its totals since it was added.
 
     `refusals` counts `Route.busy`. `matched_tokens` is how many of the `input_tokens` the router expected to be cached.
-    The last three fields cover only the routes for which the engine gave its own count, so that the prediction,
-    `reported_matched_tokens`, can be set against the truth, `cached_tokens`.
+    The `reported` fields cover only the routes for which the engine gave its own count, so that the prediction,
+    `reported_matched_tokens`, can be set against the truth, `cached_tokens`. `mispredicted_tokens` sums the difference
+    of each, either way. `linked_routes` counts the texts that its KV events were linked to.
     """
 
     worker: Worker
@@ -68,3 +69,5 @@ class WorkerStats:
     reported_input_tokens: int
     reported_matched_tokens: int
     cached_tokens: int
+    mispredicted_tokens: int
+    linked_routes: int

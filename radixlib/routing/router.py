@@ -28,7 +28,8 @@ class Router(Dispatcher):
 
     `policy` defaults to `least_delay`, and `prefill_policy` and `decode_policy` to `policy`. With the same `seed`
     and the same times from `clock` (in seconds), the same calls give the same choices. Text counts as one token for
-    every `chars_per_token` characters. A load report is used for `report_ttl` seconds. A `circuit_breaker` of None
+    every `chars_per_token` characters, until the engines' counts show better. A load report
+    is used for `report_ttl` seconds. A `circuit_breaker` of None
     never takes a failing worker out. A block of which a vLLM worker announces a second copy takes two removals;
     `count_event_copies=True` takes every repeat for a copy, and False none. Loading an adapter is taken to cost
     `adapter_load_time` seconds. A `replica` name makes it record its routes for `take_updates`.
@@ -116,7 +117,7 @@ class Router(Dispatcher):
 
     @property
     def chars_per_token(self) -> float:
-        """How many characters of a text prompt count as one token."""
+        """How many characters of a text prompt count as one token at first, and always in a block."""
         return self._fleet.chars_per_token
 
     @property
@@ -178,7 +179,7 @@ class Router(Dispatcher):
         self._fleet.report_load(url, tokens, kv_usage)
 
     def apply_events(self, url: str | Worker, events: Iterable[KVEvent]) -> None:
-        """Pass on a worker's KV events. From then on, its matches for token prompts follow what it says it holds."""
+        """Pass on a worker's KV events. From then on, its matches for tokens and tagged texts follow what it holds."""
         self._fleet.apply_events(url, events)
 
     @property

@@ -64,8 +64,9 @@ FLAGS: dict[str, list[Flag]] = {
         ("model-alias", alias, "another name that clients may use for a model; repeat it for more"),
         ("media-tokens", number(int, 4, 2**16), "the tokens that an image, a sound or a file counts for"),
         ("routing-key-headers", str, "the headers that hold a session's key"),
-        ("kv-events-port", PORT, "follow KV events, which each worker publishes on this port of its host"),
+        ("kv-events-port", PORT, "the port of each worker's KV events, for engines that do not tell it"),
         ("kv-replay-port", PORT, "the port at which each worker replays KV events"),
+        ("disable-kv-events", None, "do not follow KV events, and send no session ids"),
         ("dp-aware", None, "always on: each data-parallel rank is a worker"),
     ],
     "clients": [

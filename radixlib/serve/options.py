@@ -17,6 +17,7 @@ class Options:
     routing_key_headers: Sequence[str] = ("X-SMG-Routing-Key",)
     kv_events_port: int | None = None
     kv_replay_port: int | None = None
+    disable_kv_events: bool = False
 
     host: str = "127.0.0.1"
     port: int = 30000

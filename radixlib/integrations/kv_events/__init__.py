@@ -10,7 +10,7 @@ from radixlib._core.arguments import check_int, check_number
 from radixlib._core.event_types import check_events
 from radixlib._extras import needs_extra
 from radixlib._types import Namespace
-from radixlib.events import BlockRemoved, BlockStored, KVEvent
+from radixlib.events import BlockRemoved, BlockStored, EventsMissed, KVEvent
 
 with needs_extra("events"):
     import msgspec
@@ -61,7 +61,7 @@ def encode_batch(events: Iterable[KVEvent], *, dp_rank: int | None = None, times
 
 
 def _wire_fields(event: KVEvent) -> dict[str, Any]:
-    fields: dict[str, Any] = {"type": type(event).__name__}
+    fields: dict[str, Any] = {"type": "AllBlocksCleared" if isinstance(event, EventsMissed) else type(event).__name__}
     if isinstance(event, BlockStored | BlockRemoved):
         fields.update(block_hashes=event.block_hashes, medium=_MEDIUM_OF_TIER[event.tier])
         if event.group is not None:
@@ -69,6 +69,8 @@ def _wire_fields(event: KVEvent) -> dict[str, Any]:
     if isinstance(event, BlockStored):
         fields.update(parent_block_hash=event.parent_block_hash, token_ids=event.token_ids, block_size=event.block_size)
         fields.update(lora_id=None, lora_name=None)
+        if event.session_id is not None and _is_encodable(event.session_id):
+            fields["session_id"] = event.session_id
         if not event.full_attention:
             fields["kv_cache_spec_kind"] = "unknown"
         if event.namespace is not None and fields["block_hashes"]:

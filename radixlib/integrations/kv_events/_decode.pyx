@@ -26,7 +26,7 @@ from radixlib.integrations.kv_events._layout import fields_of, from_array
 # The order of `_layout.WireEvent`.
 cdef enum:
     TYPE, HASHES, PARENT, TOKENS, BLOCK_SIZE, LORA_ID, MEDIUM, LORA_NAME, EXTRA_KEYS, GROUP, GROUP_KIND
-    LOCALITY, OWNERSHIP, CACHE_SALT, REQUEST_CACHE_SALT, OUR_NAMESPACE
+    LOCALITY, OWNERSHIP, CACHE_SALT, REQUEST_CACHE_SALT, OUR_NAMESPACE, SESSION_ID
 
 cdef object ABSENT = _layout.ABSENT
 cdef frozenset FULL_ATTENTION_KINDS = _layout.FULL_ATTENTION_KINDS
@@ -115,6 +115,8 @@ cdef BlockStored convert_store(tuple fields, bytes hashes, bytes tokens, int tie
         event.namespace = check_namespace(as_tuples(fields[OUR_NAMESPACE]))
     elif adapter is not None or salt is not None:
         event.namespace = (adapter, salt)
+    if type(fields[SESSION_ID]) is str:  # a client chooses it, so no other value may spoil a batch
+        event.session_id = fields[SESSION_ID]
     if fields[GROUP_KIND] is not None:
         event.full_attention = text_or_none(fields[GROUP_KIND], "kv_cache_spec_kind") in FULL_ATTENTION_KINDS
     return event

@@ -42,6 +42,7 @@ class WireEvent(msgspec.Struct, gc=False):
     cache_salt: Any = None
     request_cache_salt: Any = ABSENT
     radixlib_namespace: Any = None
+    session_id: Any = None
 
 
 class WireBatch(msgspec.Struct, array_like=True, gc=False):

@@ -163,6 +163,7 @@ class EventSubscriber:
                     self._feeds[name] = opened[name]
                 else:
                     self._feeds[name].follow(sequence)
+                sequence.begin()
             self._wake()
 
     def _inlet_for(self, worker: str, address: Address, undo: ExitStack) -> Inlet:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from radixlib.errors import EventError
-from radixlib.events import AllBlocksCleared, KVEvent
+from radixlib.events import AllBlocksCleared, EventsMissed, KVEvent
 from radixlib.integrations.kv_events import decode_batch
 
 logger = logging.getLogger("radixlib.integrations.subscriber")
@@ -42,6 +42,10 @@ class Sequence:
         self._last_live = -1
         self._digests: deque[int] = deque(maxlen=MAX_REMEMBERED)  # of the batches just before `expected`
         self._waiting: deque[tuple[int, bytes]] = deque()
+
+    def begin(self) -> None:
+        """What an earlier subscription left behind is out of date. This also tells a router to tag its prompts."""
+        self._forget()
 
     def on_live(self, number: int, payload: bytes) -> None:
         self.is_silent = False
@@ -137,9 +141,8 @@ class Sequence:
             self.counts["unknown_media"] += len(batch.unknown_media)
         except (EventError, MemoryError) as error:
             self.note_error(f"forgetting what it holds, since batch {self.expected} cannot be read: {error}")
-            events = [AllBlocksCleared()]
-        # What an earlier subscription left behind is out of date.
-        self._send(events if self.counts["batches"] else [AllBlocksCleared(), *events])
+            events = [EventsMissed()]
+        self._send(events)
         self._digests.append(hash(payload))
         self.expected += 1
         self.counts["batches"] += 1
@@ -159,7 +162,7 @@ class Sequence:
     def _restart(self) -> None:
         self.counts["restarts"] += 1
         logger.warning("%s: forgetting what it holds, since it has restarted", self._worker)
-        self._forget()
+        self._forget(AllBlocksCleared())
         self.expected, self.replay, self._last_live = 0, None, -1
 
     def _start_over(self) -> None:
@@ -168,9 +171,9 @@ class Sequence:
         self._waiting.clear()
         self.ask()
 
-    def _forget(self) -> None:
+    def _forget(self, why: KVEvent | None = None) -> None:
         self._digests.clear()
-        self._send([AllBlocksCleared()])
+        self._send([why or EventsMissed()])
 
     def _send(self, events: list[KVEvent]) -> None:
         try:
@@ -178,4 +181,4 @@ class Sequence:
         except Exception as error:  # such as a worker that has left the router; the other workers' events go on
             self.note_error(f"its events were not applied: {error!r}")
             with suppress(Exception):  # a removal may have been missed
-                self._apply(self._worker, [AllBlocksCleared()])
+                self._apply(self._worker, [EventsMissed()])

@@ -230,7 +230,7 @@ class Engine:
         if self._decodes and job.prefiller is self:
             self._memory.share_answer(job)
         self._release(job)
-        job.proxy.release(job.route)
+        job.proxy.release(job.index, job.route, self._log.hit_tokens[job.index])
         self._on_answer(job.index)
 
     def _release(self, job: RoutedJob) -> None:

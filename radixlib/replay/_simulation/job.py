@@ -11,6 +11,7 @@ from radixlib.replay.trace import Trace
 
 KVEvent: TypeAlias = events.KVEvent
 
+CHARS_PER_TOKEN = 4  # of `spell_text`
 _LARGEST_ID = 2**31 - 1
 
 
@@ -20,6 +21,7 @@ class Job:
     key: NDArray[np.int32]  # one symbol for each of the prompt's blocks, as the workers' caches hold them
     input_length: int
     output_length: int
+    tag: str | None = field(init=False, default=None)  # that its worker's events repeat
     computed: int = field(init=False, default=0)  # prompt tokens that have KV, or will when the current steps end
     loaded_blocks: int = field(init=False, default=0)  # from the host tier
 
@@ -40,9 +42,14 @@ def spell_prompt(trace: Trace, index: int) -> NDArray[np.int32]:
     return tokens[: trace.input_lengths.item(index)]
 
 
-def spell_event(event: KVEvent, block_size: int) -> KVEvent:
+def spell_text(trace: Trace, index: int) -> str:
+    """The same as text, with a character for each byte of a token."""
+    return spell_prompt(trace, index).tobytes().decode("latin-1")
+
+
+def spell_event(event: KVEvent, block_size: int, tag: str | None) -> KVEvent:
     """A worker's event, with its blocks spelt as in `spell_prompt`."""
     if not isinstance(event, events.BlockStored):
         return event
-    tokens = np.array(event.token_ids, np.int32).repeat(block_size)
-    return events.BlockStored(event.block_hashes, event.parent_block_hash, tokens, block_size, tier=event.tier)
+    hashes, parent, tokens = event.block_hashes, event.parent_block_hash, np.array(event.token_ids, np.int32)
+    return events.BlockStored(hashes, parent, tokens.repeat(block_size), block_size, tier=event.tier, session_id=tag)

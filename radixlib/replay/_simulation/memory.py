@@ -28,6 +28,7 @@ class Memory:
         self._has_host = host is not None
         self._manager = CacheManager(self._blocks, page_size=1, eviction=eviction, host=host, events=events)
         self._leases: dict[Job, Lease] = {}
+        self._events: list[KVEvent] | None = [] if events else None
 
     def can_hold(self, job: Job, answer_length: int) -> bool:
         return len(job.key) + self._answer_blocks(job, answer_length) <= self._blocks
@@ -54,8 +55,7 @@ class Memory:
         return lease.cached_len * self._block_size
 
     def share_prompt(self, job: Job) -> None:
-        self._leases[job].commit(len(job.key) - 1)
-        self._complete_copies()
+        self._commit(job, len(job.key) - 1)
 
     def share_answer(self, job: Job) -> None:
         """Traces do not name an answer's blocks, so they take the ids that the next turn has in their place."""
@@ -67,8 +67,7 @@ class Memory:
             lease.extend(
                 [private_id(job.index)] * (end - start) if sequel == NONE else self._trace._key(sequel)[start:end]
             )
-            lease.commit(end)
-            self._complete_copies()
+            self._commit(job, end)
 
     def release(self, job: Job, *, ends_turn: bool) -> None:
         """On split pools, neither worker sees both the prompt's turn and how it ends."""
@@ -83,7 +82,19 @@ class Memory:
             self._leases.popitem()[1].release()
 
     def take_events(self) -> list[KVEvent]:
-        return [spell_event(event, self._block_size) for event in self._manager.take_events()]
+        self._collect_events(None)
+        events, self._events = self._events or [], []
+        return events
+
+    def _commit(self, job: Job, blocks: int) -> None:
+        self._collect_events(None)
+        self._leases[job].commit(blocks)
+        self._collect_events(job.tag)
+        self._complete_copies()
+
+    def _collect_events(self, tag: str | None) -> None:
+        if self._events is not None:
+            self._events += [spell_event(event, self._block_size, tag) for event in self._manager.take_events()]
 
     def _answer_blocks(self, job: Job, answer_length: int) -> int:
         """Blocks beyond the prompt's own."""

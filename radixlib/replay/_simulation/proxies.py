@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Sequence
 
 from radixlib import NoWorkerError, Route, RouteQueue, Router
-from radixlib.replay._simulation.job import KVEvent, spell_prompt
+from radixlib.replay._simulation.job import KVEvent, spell_prompt, spell_text
 from radixlib.replay._simulation.timeline import Alarm, Timeline
 from radixlib.replay.trace import Trace
 
@@ -17,7 +17,8 @@ _SOONEST_POLL = 1e-6
 class Proxy:
     """Takes requests to its router, hands them to `send` with their routes, and tells the router how they went.
 
-    A request that finds every worker at its `max_load` goes to `refuse`.
+    A request that finds every worker at its `max_load` goes to `refuse`. Where the router `follows_events`, it is
+    told only what `serve` knows of a chat: its text, and the engine's counts if the answer is not streamed.
     """
 
     def __init__(
@@ -28,6 +29,7 @@ class Proxy:
         *,
         model: str | None,
         queue: bool,
+        follows_events: bool,
         is_streamed: Sequence[bool],
         send: Callable[[int, Route, "Proxy"], None],
         refuse: Callable[[int], None],
@@ -38,6 +40,7 @@ class Proxy:
         self._timeline = timeline
         self._model = model
         self._is_streamed = is_streamed
+        self._follows_events = follows_events
         self._send = send
         self._refuse = refuse
         self._queue = RouteQueue(router, max_length=len(trace)) if queue else None
@@ -47,7 +50,8 @@ class Proxy:
 
     def receive(self, index: int) -> None:
         session = self._trace._sessions.item(index)
-        prompt, key = spell_prompt(self._trace, index), str(session) if session else None
+        prompt = spell_text(self._trace, index) if self._follows_events else spell_prompt(self._trace, index)
+        key = str(session) if session else None
         self._open += 1
         streamed = self._is_streamed[index]
         if self._queue is not None:
@@ -61,10 +65,12 @@ class Proxy:
 
     def first_token(self, index: int, route: Route, cached_tokens: int) -> None:
         if self._is_streamed[index] or route.decode_worker is not route.worker:
-            route.first_token(cached_tokens)
+            route.first_token(None if self._follows_events else cached_tokens)
             self._note_change()
 
-    def release(self, route: Route) -> None:
+    def release(self, index: int, route: Route, cached_tokens: int | None) -> None:
+        if self._follows_events and not self._is_streamed[index]:
+            route.release(cached_tokens, prompt_tokens=self._trace.input_lengths.item(index))
         route.release()
         self._open -= 1
         self._note_change()

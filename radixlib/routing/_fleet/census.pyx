@@ -62,6 +62,7 @@ def worker_stats(Fleet fleet not None):
                 pending_tokens=worker.prefill_work,
                 speed=(<Pool>worker.pool).forecast.speed_of(worker),
                 expected_wait=(<Pool>worker.pool).forecast.wait(worker, fleet.now),
+                linked_routes=linked_routes(worker),
             )
             for worker in fleet.workers.values()
         ]
@@ -84,6 +85,11 @@ def check(Fleet fleet not None):
             raise RadixError(f"the router counts a load of {fleet.totals.load}, but its workers have {load}")
     finally:
         fleet.leave()
+
+
+cdef object linked_routes(Worker worker):
+    cdef Pool pool = <Pool>worker.pool
+    return 0 if pool.index.tagged is None else pool.index.tagged.followed.get(worker.slot, 0)
 
 
 cdef Py_ssize_t count_available(Pool pool) noexcept:

@@ -26,6 +26,7 @@ class Dispatcher:
         adapter: str | None = None,
         retry_of: Route | None = None,
         streamed: bool = True,
+        session_id: str | None = None,
     ) -> Route:
         """Choose who takes `prompt`, a str or tokens, and charge them until the returned `Route` ends.
 
@@ -38,3 +39,6 @@ class Dispatcher:
     def _explain(
         self, prompt: object, model: object, namespace: object, routing_key: object, exclude: object, adapter: object
     ) -> list[tuple[Worker, int, int, float]]: ...
+    def _count_tokens(self, prompt: object, model: object, namespace: object, adapter: object) -> int: ...
+
+def check_session_id(session_id: object) -> str | None: ...

@@ -11,7 +11,7 @@ from radixlib.routing._fleet.adapters cimport assume_adapter, candidates_for_ada
 from radixlib.routing._fleet.circuit cimport OPEN, breaker_admits
 from radixlib.routing._fleet.fleet cimport Deployment, Fleet
 from radixlib.routing._fleet.pool cimport Pool, Request
-from radixlib.routing._fleet.route cimport NOT_YET, Route
+from radixlib.routing._fleet.route cimport NOT_YET, Counts, Route
 from radixlib.routing._fleet.worker cimport Charge, Worker, check_name, check_url, role_name
 
 from radixlib.errors import NoWorkerError, RadixError
@@ -50,14 +50,16 @@ cdef class Dispatcher:
         adapter=None,
         retry_of=None,
         streamed=True,
+        session_id=None,
     ):
         """Choose who takes `prompt`, a str or tokens, and charge them until the returned `Route` ends.
 
         `routing_key` is for the policies that keep a key on one worker. `exclude` holds workers to pass over, and
         `worker` pins the route to one, whatever its health. `adapter` prefers the workers that have it loaded, and is
         the namespace unless one is given. `retry_of` is the ended route of this request's last attempt: the workers
-        at fault so far are passed over. `streamed=False` says that no first token will be reported. Raises
-        `NoWorkerError` if a pool has no eligible worker.
+        at fault so far are passed over. `streamed=False` says that no first token will be reported. `session_id`
+        is the one that the request has of its own, if any: see `Route.tag`. Raises `NoWorkerError` if a pool has no
+        eligible worker.
         """
         cdef Fleet fleet = fleet_of(self)
         cdef Route route = Route.__new__(Route)
@@ -67,7 +69,10 @@ cdef class Dispatcher:
         cdef bint is_unstreamed = streamed is not True and not check_flag(streamed, "streamed")
         if worker is not None:
             worker = check_url(worker, "worker")
+        if session_id is not None:
+            session_id = check_session_id(session_id)
         fleet.enter_bound()
+        fleet.request.session_id = session_id
         random_state = fleet.random_state
         try:
             if retry_of is not None:
@@ -100,6 +105,25 @@ cdef class Dispatcher:
             return rows
         finally:
             finish(fleet, deployment, urls)
+
+    def _count_tokens(self, prompt, model, namespace, adapter):
+        """As a route's `num_tokens` would be."""
+        cdef Fleet fleet = fleet_of(self)
+        cdef Deployment deployment = None
+        fleet.enter_bound()
+        try:
+            deployment = begin(fleet, prompt, model, namespace, None, adapter, None)
+            if deployment.prompt_pool is not None and fleet.request.prompt.text is not None:
+                deployment.prompt_pool.locate(fleet.request)
+            return fleet.request.num_tokens
+        finally:
+            finish(fleet, deployment, None)
+
+
+cpdef str check_session_id(object session_id):
+    if session_id is not None and not isinstance(session_id, str):
+        raise TypeError(f"session_id must be a str or None, not {brief(session_id)}")
+    return str.__str__(session_id) if session_id else None
 
 
 cdef inline bint logs_routes() except -1:
@@ -198,6 +222,7 @@ cdef inline void finish(Fleet fleet, Deployment deployment, list urls) noexcept:
         heed_backoff(deployment.decode_pool)
     request.prompt.release()
     request.source = request.model = request.namespace = request.routing_key = request.adapter = request.pinned = None
+    request.session_id = None
     fleet.leave()
 
 
@@ -308,14 +333,18 @@ cdef int open_route(Fleet fleet, Route route, Deployment deployment) except -1:
             raise
         decode_pool.open(route.decode_worker, &route.decode_charge)
         count_route(route.decode_worker, &route.decode_charge)
-    route.predicted, route.cached = predict(prompt_pool, request, route.worker, &route.charge), -1
+    route.predicted = predict(prompt_pool, request, route.worker, &route.charge)
+    route.counts = Counts(-1, -1)
+    route.text_length = 0 if request.prompt.text is None else request.prompt.length
+    prompt_pool.tag(request, route.worker, &route.charge, fleet.tag_salt + fleet.totals.routes)
+    route.tag = request.session_id if route.charge.tag else None
     prompt_pool.open(route.worker, &route.charge)
     count_route(route.worker, &route.charge)
     route.fleet = fleet
     if fleet.recorder is not None:
-        fleet.recorder.started(prompt_pool, route.worker, &route.charge)
+        fleet.recorder.started(prompt_pool, route.worker, &route.charge, request)
         if deployment.is_split:
-            fleet.recorder.started(decode_pool, route.decode_worker, &route.decode_charge)
+            fleet.recorder.started(decode_pool, route.decode_worker, &route.decode_charge, request)
     fleet.totals.load += 1 + deployment.is_split
     fleet.totals.routes += 1
     fleet.totals.input_tokens += route.charge.tokens

@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 
 from radixlib.routing._fleet.guard cimport Guard
 from radixlib.routing._fleet.pool cimport Binding, Pool, Request, Settings
@@ -27,8 +27,9 @@ cdef class PolicySource:
 # Hears of a router's own routes, once for each of a route's workers. A replica's journal fills it in.
 cdef class Recorder:
     # The pool's index still has the route's prompt located.
-    cdef void started(self, Pool pool, Worker worker, Charge* charge) noexcept
+    cdef void started(self, Pool pool, Worker worker, Charge* charge, Request request) noexcept
     cdef void prefilled(self, const Charge* charge, int64_t cached, double waited) noexcept
+    cdef void counted(self, const Charge* charge, int64_t prompt_tokens, int64_t cached) noexcept
     cdef void ended(self, const Charge* charge, bint was_served, bint was_answered) noexcept
 
 
@@ -52,6 +53,7 @@ cdef class Fleet(Guard):
     cdef set draining
     cdef Request request
     cdef Totals totals
+    cdef uint64_t tag_salt  # so that no two routers make the same tags, whatever their seeds
     cdef Recorder recorder  # None unless the router has a replica's name
 
     # `enter`, and then follow any change of policy.

@@ -1,8 +1,9 @@
 """A router's state, and what it is told about its workers: health, limits, reports and events."""
 
+import secrets
+
 cimport cython
 from libc.math cimport llround
-from libc.stdint cimport uint64_t
 
 from radixlib._core.arguments cimport brief, check_flag, check_number
 from radixlib._core.event_types cimport check_events
@@ -37,10 +38,13 @@ cdef class PolicySource:
 
 
 cdef class Recorder:
-    cdef void started(self, Pool pool, Worker worker, Charge* charge) noexcept:
+    cdef void started(self, Pool pool, Worker worker, Charge* charge, Request request) noexcept:
         pass
 
     cdef void prefilled(self, const Charge* charge, int64_t cached, double waited) noexcept:
+        pass
+
+    cdef void counted(self, const Charge* charge, int64_t prompt_tokens, int64_t cached) noexcept:
         pass
 
     cdef void ended(self, const Charge* charge, bint was_served, bint was_answered) noexcept:
@@ -63,7 +67,7 @@ cdef class Fleet(Guard):
                 breaker.failure_threshold, breaker.success_threshold, breaker.trials, breaker.timeout
             )
         self.workers, self.by_digest, self.deployments, self.draining = {}, {}, {}, set()
-        self.request = Request()
+        self.request, self.tag_salt = Request(), secrets.randbits(64)
 
     cdef int enter_bound(self) except -1:
         cdef Pool pool

@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport int32_t, int64_t
+from libc.stdint cimport int32_t, int64_t, uint64_t
 
 from radixlib.routing._fleet.circuit cimport BreakerRule, Outcome
 from radixlib.routing._fleet.forecast cimport Forecast
@@ -8,6 +8,7 @@ from radixlib.routing._fleet.share cimport Share
 from radixlib.routing._fleet.sticky_keys cimport StickyKeys
 from radixlib.routing._fleet.worker cimport Charge, Role, Worker
 from radixlib.routing._index.announced cimport Copies
+from radixlib.routing._index.chains cimport TextFacts
 from radixlib.routing._index.pool_index cimport PoolIndex
 from radixlib.routing._index.prompts cimport Prompt
 
@@ -30,6 +31,8 @@ cdef class Request:
     cdef object namespace
     cdef object routing_key
     cdef str adapter
+    cdef str session_id
+    cdef TextFacts text  # once it has a tag
     cdef Worker pinned
     cdef bint has_exclusions
     cdef int64_t num_tokens
@@ -126,9 +129,13 @@ cdef class Pool:
 
     # Fills in the charge and tells the index. Follow it with `open` or `withdraw`.
     cdef int place(self, Request request, Worker worker, Charge* charge) except -1
+    # After `place`. If the prompt is to be linked, the charge gets a tag, and the request the session id to send.
+    cdef void tag(self, Request request, Worker worker, Charge* charge, uint64_t salt) noexcept
     cdef void withdraw(self, Worker worker, Charge* charge) noexcept
     cdef void open(self, Worker worker, Charge* charge) noexcept
     cdef void first_token(self, Worker worker, Charge* charge, int64_t cached) noexcept
+    # The engine's own counts, each or -1.
+    cdef void counted(self, Worker worker, const Charge* charge, int64_t prompt_tokens, int64_t cached) noexcept
     # These three say what an open route has shown of its worker. `close` follows.
     cdef void answered(self, Worker worker, const Charge* charge) noexcept
     cdef void unanswered(self, Worker worker, const Charge* charge, bint only_if_overdue) noexcept

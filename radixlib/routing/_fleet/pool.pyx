@@ -5,6 +5,7 @@ import logging
 cimport cython
 from libc.math cimport INFINITY
 
+from radixlib._core.kernels cimport mix
 from radixlib.routing._fleet.backoff cimport (
     BUSY,
     NO_TROUBLE,
@@ -24,7 +25,8 @@ from radixlib.routing._fleet.circuit cimport (
     breaker_wake,
     shift,
 )
-from radixlib.routing._fleet.worker cimport PREFILL
+from radixlib.routing._fleet.worker cimport DECODE, PREFILL
+from radixlib.routing._index.chains cimport digest_tag
 from radixlib.routing._index.sent cimport SentIndex
 
 
@@ -178,7 +180,7 @@ cdef class Pool:
 
     cdef int apply_events(self, Worker worker, list events) except -1:
         cdef int64_t unfinished_from = worker.first_prefill.stamp if worker.first_prefill != NULL else self.stamp + 1
-        return self.index.apply_events(worker.slot, events, unfinished_from)
+        return self.index.apply_events(worker.slot, events, unfinished_from, self.guard.now)
 
     cdef void update(self, Worker worker) noexcept:
         cdef bint is_candidate = (
@@ -236,7 +238,12 @@ cdef class Pool:
             request.has_exclusions = had_exclusions
 
     cdef int locate(self, Request request) except -1:
-        return self.index.locate(request.prompt, request.model if self.model is None else None, request.namespace)
+        self.index.locate(request.prompt, request.model if self.model is None else None, request.namespace)
+        if request.prompt.text is not None and self.role != DECODE:
+            request.num_tokens, request.units_per_token = self.index.tokens, self.index.learnt_chars_per_token
+            if self.index.announced_matches is not None:
+                request.units_per_token = request.prompt.length / <double>request.num_tokens
+        return 0
 
     cdef int64_t matched(self, Request request, Worker worker) noexcept:
         return request.to_tokens(self.index.matched(worker.slot))
@@ -252,6 +259,22 @@ cdef class Pool:
             self.withdraw(worker, charge)
             raise
         return 0
+
+    cdef void tag(self, Request request, Worker worker, Charge* charge, uint64_t salt) noexcept:
+        if request.prompt.text is None or self.index.tagged is None or not self.index.tagged.wants_tag(worker.slot):
+            return
+        cdef uint64_t digest
+        try:
+            request.session_id = request.session_id or f"rx-{mix(salt) ^ mix(self.guard.random_state):016x}"
+            digest = digest_tag(request.session_id)
+        except MemoryError:
+            return
+        request.text = TextFacts(0, 0, charge.tokens, charge.tokens - charge.uncached, 0, 0, 0)
+        if not self.index.tagged.describe(worker.slot, request.prompt.text, &request.text):
+            return
+        if not self.index.tagged.open(worker.slot, digest, request.text, charge.placement, self.guard.now):
+            return
+        charge.tag = digest
 
     cdef void withdraw(self, Worker worker, Charge* charge) noexcept:
         self.index.withdraw(worker.slot, &charge.placement)
@@ -277,6 +300,8 @@ cdef class Pool:
         backoff_answered(&worker.backoff, charge.stamp)
         worker.give_ups = 0
         self.index.confirm(worker.slot, &charge.placement)
+        if charge.tag:
+            self.index.tagged.prefilled(worker.slot, charge.tag, not charge.is_untimed)
         self.prefills -= 1
         worker.overtake(charge)
         worker.end_prefill(charge)
@@ -287,7 +312,13 @@ cdef class Pool:
         self.selector.prefilled(self, worker, charge, cached)
         self.update(worker)
 
+    cdef void counted(self, Worker worker, const Charge* charge, int64_t prompt_tokens, int64_t cached) noexcept:
+        if charge.tag:
+            self.index.tagged.counted(worker.slot, charge.tag, prompt_tokens, cached)
+
     cdef void answered(self, Worker worker, const Charge* charge) noexcept:
+        if charge.tag:
+            self.index.tagged.prefilled(worker.slot, charge.tag, False)
         if charge.in_prefill:
             self.forecast.answered(worker, charge, self.guard.now)
             worker.overtake(charge)
@@ -317,6 +348,9 @@ cdef class Pool:
     cdef void close(self, Worker worker, Charge* charge, Outcome outcome) noexcept:
         cdef bint was_in_prefill = charge.in_prefill
         self.index.release(worker.slot, &charge.placement, self.guard.now)
+        if charge.tag:
+            self.index.tagged.close(worker.slot, charge.tag, self.guard.now)
+            charge.tag = 0
         self.prefills -= charge.in_prefill
         self.open_routes -= charge.is_open
         worker.discharge(charge)

@@ -16,10 +16,17 @@ cdef enum Ending:
     REFUSED
 
 
+# The engine's own counts of a prompt's tokens, each or -1.
+cdef struct Counts:
+    int64_t cached
+    int64_t prompt
+
+
 @cython.final
 cdef class Route(Deferred):
     cdef readonly Worker worker
     cdef readonly Worker decode_worker
+    cdef readonly str tag
     cdef Fleet fleet         # None until the route is open
     cdef Charge charge
     cdef Charge decode_charge  # only where the pools are split
@@ -29,8 +36,9 @@ cdef class Route(Deferred):
     cdef double retry_after
     cdef double predicted    # seconds to the first token, or -1
     cdef double waited       # seconds to the first token, once it has come
-    cdef int64_t cached      # the engine's own count, or -1
-    cdef int64_t cached_at_end  # as `release` gave it, or -1
+    cdef int64_t text_length  # 0 for tokens
+    cdef Counts counts       # that have been taken in
+    cdef Counts counts_at_end  # as `release` gave them
     cdef str new_adapter     # that this route made its workers load
     cdef dict tried          # by worker, in the attempts that this one retries: a suspect's breaker epoch, or else None
 

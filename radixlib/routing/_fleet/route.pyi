@@ -23,6 +23,8 @@ class Route(Deferred):
     @property
     def decode_worker(self) -> Worker: ...
     @property
+    def tag(self) -> str | None: ...
+    @property
     def num_tokens(self) -> int:
         """The prompt's length in tokens; an estimate for text."""
     @property
@@ -43,9 +45,9 @@ class Route(Deferred):
 
         A route is abandoned if it was dropped, or its `with` block was left by an exception.
         """
-    def first_token(self, cached_tokens: int | None = None) -> None:
+    def first_token(self, cached_tokens: int | None = None, *, prompt_tokens: int | None = None) -> None:
         """The prefill is done. `cached_tokens` is the engine's own hit count, if known. Only the first call counts."""
-    def release(self, cached_tokens: int | None = None) -> None:
+    def release(self, cached_tokens: int | None = None, *, prompt_tokens: int | None = None) -> None:
         """The request was answered. `cached_tokens` is for engines that give their hit count only at the end."""
     def fail(self, worker: Worker | str | None = None) -> None:
         """Blame `worker` (a worker of this route or its URL; by default `self.worker`), and release.

@@ -8,6 +8,10 @@ from radixlib.routing._fleet.pool cimport Pool, notify
 from radixlib.routing._fleet.worker cimport DECODE
 
 
+cdef Counts NO_COUNTS = Counts(-1, -1)
+cdef int64_t MAX_COUNT = 1 << 30
+
+
 @cython.final
 cdef class Route(Deferred):
     """One request's claim on `worker`, which reads the prompt, and on `decode_worker`, which writes the answer.
@@ -15,6 +19,9 @@ cdef class Route(Deferred):
     The two are the same worker unless the pools are split. Use it in a `with` block, or end it with `release`, `fail`,
     `suspect`, `busy` or `cancel`: the first of them counts, and the rest do nothing. A route that is dropped gives
     its load back too.
+
+    `tag` is the session id to send to `worker`, so that its KV events tell which blocks this text became. It is None
+    unless the prompt is a text of at least a block, and the worker's events are followed.
     """
 
     def __init__(self):
@@ -36,7 +43,7 @@ cdef class Route(Deferred):
         end(self, RELEASED if kind is None else ABANDONED)
 
     def __del__(self):
-        if claim(self, ABANDONED, None, -1, 0):
+        if claim(self, ABANDONED, None, NO_COUNTS, 0):
             self.fleet.defer(self)
 
     @property
@@ -62,7 +69,7 @@ cdef class Route(Deferred):
     @property
     def cached_tokens(self):
         """The engine's own count of cached tokens, as `first_token` or `release` gave it, or None."""
-        return self.cached if self.fleet is not None and self.cached >= 0 else None
+        return self.counts.cached if self.fleet is not None and self.counts.cached >= 0 else None
 
     @property
     def state(self):
@@ -72,22 +79,25 @@ cdef class Route(Deferred):
         """
         return ("open", "released", "failed", "cancelled", "abandoned", "suspected", "cancelled")[<int>self.ending]
 
-    def first_token(self, cached_tokens=None):
-        """The prefill is done. `cached_tokens` is the engine's own hit count, if known. Only the first call counts."""
-        cdef int64_t cached = check_cached(self, cached_tokens)
+    def first_token(self, cached_tokens=None, *, prompt_tokens=None):
+        """The prefill is done. The arguments are the engine's own counts, if known. Only the first call counts.
+
+        From `prompt_tokens`, the router learns how many characters make a token.
+        """
+        cdef Counts counts = check_counts(cached_tokens, prompt_tokens)
         if self.fleet is None or self.ending != NOT_YET or self.has_first_token:
             return
         self.fleet.enter()
         try:
             if self.charge.in_prefill:
                 self.has_first_token, self.waited = True, self.fleet.now - self.charge.started
-                end_prefill(self, cached)
+                end_prefill(self, counts)
         finally:
             self.fleet.leave()
 
-    def release(self, cached_tokens=None):
-        """The request was answered. `cached_tokens` is for engines that give their hit count only at the end."""
-        end(self, RELEASED, None, check_cached(self, cached_tokens))
+    def release(self, cached_tokens=None, *, prompt_tokens=None):
+        """The request was answered. The arguments are for engines that give their counts only at the end."""
+        end(self, RELEASED, None, check_counts(cached_tokens, prompt_tokens))
 
     def fail(self, worker=None):
         """Blame `worker` (a worker of this route or its URL; by default `self.worker`), and release.
@@ -110,7 +120,7 @@ cdef class Route(Deferred):
         `worker` is as for `fail`.
         """
         cdef double seconds = 0 if retry_after is None else check_number(retry_after, "retry_after")
-        end(self, REFUSED, own_worker(self, worker), -1, seconds)
+        end(self, REFUSED, own_worker(self, worker), NO_COUNTS, seconds)
 
     def cancel(self):
         """The request was never sent: release, blame nobody, and take back what the route added to the index."""
@@ -125,7 +135,11 @@ cdef class Route(Deferred):
 
     cdef int run(self) except -1:
         cdef bint is_split = self.decode_worker is not self.worker
-        count_cached(self, self.cached_at_end)
+        cdef Counts counts = self.counts_at_end
+        # An engine that reports its hits leaves the count out when it is 0.
+        if counts.cached < 0 <= counts.prompt and self.worker.traffic.reported_input_tokens:
+            counts.cached = 0
+        take_counts(self, counts)
         close(self, self.worker, &self.charge)
         if is_split:
             close(self, self.decode_worker, &self.decode_charge)
@@ -144,8 +158,10 @@ cdef class Route(Deferred):
         return 0
 
 
-cdef inline int64_t check_cached(Route route, object cached_tokens) except -2:
-    return -1 if cached_tokens is None else min(check_int(cached_tokens, "cached_tokens"), route.charge.tokens)
+cdef inline Counts check_counts(object cached_tokens, object prompt_tokens) except *:
+    cdef int64_t cached = -1 if cached_tokens is None else check_int(cached_tokens, "cached_tokens")
+    cdef int64_t prompt = 0 if prompt_tokens is None else check_int(prompt_tokens, "prompt_tokens")
+    return Counts(min(cached, MAX_COUNT), min(prompt, MAX_COUNT) or -1)
 
 
 cdef Worker own_worker(Route route, object worker):
@@ -159,18 +175,20 @@ cdef Worker own_worker(Route route, object worker):
     raise ValueError(f"worker must be one of this route's workers, not {brief(worker)}")
 
 
-cdef inline bint claim(Route route, Ending ending, Worker blamed, int64_t cached, double retry_after) noexcept:
+cdef inline bint claim(Route route, Ending ending, Worker blamed, Counts counts, double retry_after) noexcept:
     cdef bint is_first
     with cython.critical_section(route):
         is_first = route.ending == NOT_YET and route.fleet is not None
         if is_first:
-            route.ending, route.blamed, route.cached_at_end, route.retry_after = ending, blamed, cached, retry_after
+            route.ending, route.blamed, route.counts_at_end, route.retry_after = ending, blamed, counts, retry_after
     return is_first
 
 
-cdef inline int end(Route route, Ending ending, Worker blamed=None, int64_t cached=-1, double retry_after=0) except -1:
+cdef inline int end(
+    Route route, Ending ending, Worker blamed=None, Counts counts=NO_COUNTS, double retry_after=0
+) except -1:
     """Ending never waits for the mutex: the collector may close a generator's `with` block inside any other call."""
-    if claim(route, ending, blamed, cached, retry_after):
+    if claim(route, ending, blamed, counts, retry_after):
         route.fleet.defer(route)
         if not route.fleet.mutex.owner:
             route.fleet.enter()
@@ -178,10 +196,13 @@ cdef inline int end(Route route, Ending ending, Worker blamed=None, int64_t cach
     return 0
 
 
-cdef int end_prefill(Route route, int64_t cached) except -1:
+cdef int end_prefill(Route route, Counts counts) except -1:
     cdef Worker worker = route.worker
     cdef Pool pool = <Pool>worker.pool
-    count_cached(route, cached)
+    take_counts(route, counts)
+    cdef int64_t cached = route.counts.cached  # in the router's own count of the prompt's tokens
+    if cached > 0 and route.counts.prompt > 0:
+        cached = cached * route.charge.tokens // route.counts.prompt
     if route.fleet.recorder is not None:
         route.fleet.recorder.prefilled(&route.charge, cached, route.waited)
     if pool is not None:
@@ -236,12 +257,25 @@ cdef void close(Route route, Worker worker, Charge* charge) noexcept:
     pool.close(worker, charge, outcome)
 
 
-cdef inline void count_cached(Route route, int64_t cached) noexcept:
-    if cached >= 0 and route.cached < 0:
-        route.cached = cached
-        route.worker.traffic.cached_tokens += cached
-        route.worker.traffic.reported_input_tokens += route.charge.tokens
-        route.worker.traffic.reported_matched_tokens += route.charge.tokens - route.charge.uncached
+cdef inline void take_counts(Route route, Counts counts) noexcept:
+    """Of each, the first that is given counts."""
+    cdef Pool pool = <Pool>route.worker.pool
+    cdef bint has_prompt = route.counts.prompt < 0 < counts.prompt, has_cached = route.counts.cached < 0 <= counts.cached
+    if has_prompt:
+        route.counts.prompt = counts.prompt
+        if pool is not None and route.text_length:
+            pool.index.count_text(route.text_length, counts.prompt)
+    cdef int64_t tokens = route.charge.tokens if route.counts.prompt < 0 else route.counts.prompt
+    if has_cached:
+        route.counts.cached = min(counts.cached, tokens)
+        route.worker.traffic.cached_tokens += route.counts.cached
+        route.worker.traffic.reported_input_tokens += tokens
+        route.worker.traffic.reported_matched_tokens += min(route.charge.tokens - route.charge.uncached, tokens)
+        route.worker.traffic.mispredicted_tokens += abs(route.charge.tokens - route.charge.uncached - route.counts.cached)
+    if (has_prompt or has_cached) and route.charge.tag and pool is not None:
+        pool.counted(route.worker, &route.charge, route.counts.prompt, route.counts.cached)
+        if route.fleet.recorder is not None:
+            route.fleet.recorder.counted(&route.charge, route.counts.prompt, route.counts.cached)
 
 
 cdef inline void count_failure(Route route, Worker worker) noexcept:

@@ -24,6 +24,7 @@ cdef struct Charge:
     double started
     double unseen_until   # when the prefills ahead of it that report no first token should be done
     Placement placement   # in the index
+    uint64_t tag          # the digest of the session id by which it is followed through the events, or 0
     bint in_prefill
     bint is_open
     bint is_unstreamed     # no first token will be reported
@@ -59,6 +60,7 @@ cdef struct Traffic:
     int64_t reported_input_tokens
     int64_t reported_matched_tokens
     int64_t cached_tokens
+    int64_t mispredicted_tokens
 
 
 @cython.final

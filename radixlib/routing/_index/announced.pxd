@@ -1,13 +1,16 @@
 cimport cython
-from libc.stdint cimport int32_t, int64_t, uint32_t
+from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 
-from radixlib._core.block_table cimport BlockTable
-from radixlib.routing._index.block_runs cimport Runs
+from radixlib._core.block_table cimport BlockPlace, BlockTable, table_bucket
+from radixlib._core.event_types cimport NO_GROUP, BlockStored
+from radixlib.routing._index.block_runs cimport NO_RUN, Runs, blocks_of, depth_after
 from radixlib.routing._index.holdings cimport Matches
 
 
 cdef enum:
     ON_GPU = 0xFF  # a set of tiers has a byte for each, as a block's `copies` do
+    IN_MEMORY = 0xFFFF
+    ANYWHERE = -1
 
 
 # Whether a block that is stored twice takes two removals.
@@ -19,6 +22,7 @@ cdef enum Copies:
 
 cdef struct AnnouncedWorker:
     BlockTable table
+    BlockTable strays       # tagged blocks whose parent's place is not known, each with its copies as its `index`
     uint32_t lifetime       # how often it was removed; runs of earlier lifetimes only wait to be freed
     bint counts_copies      # an event has shown that its engine does
     int64_t gpu_tokens
@@ -67,8 +71,33 @@ cdef class AnnouncedIndex:
     cdef dict stats(self)
     cdef int check(self) except -1
 
-    cdef inline int32_t length_of(self, int32_t worker) noexcept:
-        return self.matches.lengths[worker] if worker < self.capacity else 0
+    # The next four are for a worker whose events have been applied.
+
+    cdef inline uint32_t lifetime_of(self, int32_t worker) noexcept:
+        return self.holders[worker].lifetime
+
+    cdef inline uint32_t copies_of(self, int32_t worker, uint64_t block_hash) noexcept:
+        cdef const AnnouncedWorker* holder = &self.holders[worker]
+        cdef const BlockPlace* place
+        cdef uint32_t copies = 0
+        if holder.table.size and (place := table_bucket(&holder.table, block_hash)).run:
+            copies = blocks_of(&self.runs.records[place.run])[place.index].copies
+        if holder.strays.size and (place := table_bucket(&holder.strays, block_hash)).run:
+            copies |= <uint32_t>place.index
+        return copies
+
+    cdef inline int64_t start_of(self, int32_t worker, uint64_t block_hash) noexcept:
+        """The tokens before the block, or -1 if that is not known."""
+        if not self.holders[worker].table.size:
+            return -1
+        cdef const BlockPlace* place = table_bucket(&self.holders[worker].table, block_hash)
+        return depth_after(&self.runs.records[place.run], place.index) if place.run != NO_RUN else -1
+
+    cdef inline bint has_whole_prefixes(self, int32_t worker, BlockStored event) noexcept:
+        """Whether the event is of the group that is followed, and that group keeps every block."""
+        if event.group_index != NO_GROUP and event.group_index != self.holders[worker].group - 1:
+            return False
+        return event.full_attention and len(event.tokens) != 0
 
     cdef inline bint misses_blocks_of(self, int32_t worker) noexcept:
         """Whether a fair part of what the worker stores is out of sight, as below a prefix from before we listened."""
@@ -80,3 +109,7 @@ cdef class AnnouncedIndex:
 
 # From None, True or False.
 cdef Copies read_copies(object value, str name) except *
+
+
+# Adds to `matches`, which are on the GPU, a share of what follows in lower tiers: the further away, the smaller.
+cdef void add_lower_tiers(Matches matches, Matches in_memory, Matches anywhere) noexcept

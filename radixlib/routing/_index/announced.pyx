@@ -1,7 +1,6 @@
 """What KV events mean: which blocks each worker holds in each tier, and how far a prompt matches them."""
 
 cimport cython
-from libc.stdint cimport uint64_t
 from libc.string cimport memset
 
 from radixlib._core.arguments cimport check_flag
@@ -13,7 +12,7 @@ from radixlib._core.block_table cimport (
     table_remove,
     table_reserve,
 )
-from radixlib._core.event_types cimport CPU, GPU, NO_GROUP, BlockRemoved, BlockStored, hashes_of, tokens_of
+from radixlib._core.event_types cimport GPU, BlockRemoved, hashes_of, tokens_of
 from radixlib._core.ids cimport MAX_LENGTH
 from radixlib._core.kernels cimport mismatch
 from radixlib._core.memory cimport deallocate
@@ -41,8 +40,6 @@ cdef enum:
     SWEEP_STEPS = 4096       # the work that one call gives to freeing runs, if looking at one costs 1
     STEPS_TO_FREE = 16
 
-cdef uint32_t IN_MEMORY = ON_GPU | ON_GPU << 8 * CPU
-cdef uint32_t ANYWHERE = 0xFFFFFFFFU
 # The share of its prefill that a block saves when it must first be loaded from the host, or from further away.
 cdef double HOST_CREDIT = 0.75
 cdef double STORAGE_CREDIT = 0.25
@@ -58,6 +55,7 @@ cdef class AnnouncedIndex:
         cdef Py_ssize_t worker
         for worker in range(self.capacity):
             table_free(&self.holders[worker].table)
+            table_free(&self.holders[worker].strays)
         deallocate(self.holders)
 
     cdef int apply(self, int32_t worker, list events) except -1:
@@ -81,19 +79,10 @@ cdef class AnnouncedIndex:
         self.match(namespace, tokens, length, ON_GPU)
         if not self.used_tiers & ~ON_GPU:
             return self.matches.count
-        cdef Matches widest = self.in_memory
-        cdef Py_ssize_t i
-        cdef int32_t worker, on_gpu, in_memory
-        cdef double credit
         find_matches(self, self.in_memory, namespace, tokens, length, IN_MEMORY)
         if self.used_tiers & ~IN_MEMORY:
-            widest = self.anywhere
-            find_matches(self, widest, namespace, tokens, length, ANYWHERE)
-        for i in range(widest.count):
-            worker = widest.found[i]
-            on_gpu, in_memory = self.matches.lengths[worker], self.in_memory.lengths[worker]
-            credit = HOST_CREDIT * (in_memory - on_gpu) + STORAGE_CREDIT * (widest.lengths[worker] - in_memory)
-            self.matches.note(worker, on_gpu + <int32_t>credit)
+            find_matches(self, self.anywhere, namespace, tokens, length, ANYWHERE)
+        add_lower_tiers(self.matches, self.in_memory, self.anywhere if self.used_tiers & ~IN_MEMORY else self.in_memory)
         return self.matches.count
 
     cdef void remove_worker(self, int32_t worker) noexcept:
@@ -103,6 +92,7 @@ cdef class AnnouncedIndex:
         cdef uint32_t lifetime = holder.lifetime
         self.forgotten_blocks += holder.table.size
         table_free(&holder.table)
+        table_free(&holder.strays)
         memset(holder, 0, sizeof(AnnouncedWorker))
         holder.lifetime = lifetime + 1
         sweep(self)
@@ -146,6 +136,17 @@ cdef class AnnouncedIndex:
 
 cdef Copies read_copies(object value, str name) except *:
     return BY_ENGINE if value is None else COUNTED if check_flag(value, name) else NOT_COUNTED
+
+
+cdef void add_lower_tiers(Matches matches, Matches in_memory, Matches anywhere) noexcept:
+    cdef Py_ssize_t i
+    cdef int32_t worker, on_gpu, near
+    for i in range(anywhere.count):
+        worker = anywhere.found[i]
+        on_gpu, near = matches.lengths[worker], in_memory.lengths[worker]
+        matches.note(
+            worker, on_gpu + <int32_t>(HOST_CREDIT * (near - on_gpu) + STORAGE_CREDIT * (anywhere.lengths[worker] - near))
+        )
 
 
 cdef int make_room(AnnouncedIndex index, Py_ssize_t capacity) except -1:
@@ -271,6 +272,8 @@ cdef int store(AnnouncedIndex index, int32_t worker, BlockStored event) except -
         placed = placed and last.run != NO_RUN
 
     cdef bint is_counted = counts_copies(index, worker, event)
+    if not placed:
+        store_strays(&index.holders[worker], event, last.run == NO_RUN, is_counted)
     i = 0
     while i < event.count:
         known = table_bucket(table, hashes[i])[0]
@@ -292,6 +295,35 @@ cdef int store(AnnouncedIndex index, int32_t worker, BlockStored event) except -
     if event.tier_index == GPU:
         note_stored(&index.holders[worker], event, index.counts.orphans - orphans_before)
     return 0
+
+
+cdef int store_strays(AnnouncedWorker* holder, BlockStored event, bint lacks_parent, bint is_counted) except -1:
+    """Text is linked to blocks by their tag, so they are of use although no tokens can be matched to them.
+
+    A router that starts late never hears of a system prompt that stays cached, so all of its blocks are such.
+    """
+    cdef bint is_tagged = event.session_id is not None and event.has_parent and lacks_parent
+    if not (is_tagged or holder.strays.size):
+        return 0
+    cdef BlockTable* strays = &holder.strays
+    cdef BlockPlace* place
+    cdef Py_ssize_t i
+    table_reserve(strays, event.count + 1)
+    if is_tagged and not (place := table_bucket(strays, event.parent)).run:  # the request has just hit it
+        place[0], strays.size = BlockPlace(event.parent, 1, with_copy(0, event.tier_index, False)), strays.size + 1
+    for i in range(event.count):
+        place = table_bucket(strays, hashes_of(event)[i])
+        if place.run:
+            place.index = with_copy(place.index, event.tier_index, is_counted)
+        elif is_tagged:
+            place[0] = BlockPlace(hashes_of(event)[i], 1, with_copy(0, event.tier_index, False))
+            strays.size += 1
+    return 0
+
+
+cdef inline uint32_t with_copy(uint32_t copies, int tier, bint is_counted) noexcept:
+    cdef uint32_t in_tier = copies >> 8 * tier & 0xFF
+    return copies + (<uint32_t>(in_tier == 0 or (is_counted and in_tier < 0xFF)) << 8 * tier)
 
 
 cdef inline void note_stored(AnnouncedWorker* holder, BlockStored event, int64_t orphans) noexcept:
@@ -356,8 +388,7 @@ cdef inline bint counts_copies(AnnouncedIndex index, int32_t worker, BlockStored
 cdef inline void add_copy(AnnouncedIndex index, BlockRun* run, Py_ssize_t place, int tier, bint is_counted) noexcept:
     cdef Block* blocks = blocks_of(run)
     cdef uint32_t copies = blocks[place].copies >> 8 * tier & 0xFF
-    if copies == 0 or (is_counted and copies < 0xFF):
-        blocks[place].copies += <uint32_t>1 << 8 * tier
+    blocks[place].copies = with_copy(blocks[place].copies, tier, is_counted)
     if copies:
         index.counts.repeats += 1
         return
@@ -381,6 +412,8 @@ cdef void remove(AnnouncedIndex index, AnnouncedWorker* holder, BlockRemoved eve
     if event.group_index != NO_GROUP and holder.group and event.group_index != holder.group - 1:
         index.counts.other_groups += event.count
         return
+    if holder.strays.size:
+        remove_strays(&holder.strays, event)
     if holder.table.size == 0:
         index.counts.unknown_removals += event.count
         return
@@ -402,6 +435,17 @@ cdef void remove(AnnouncedIndex index, AnnouncedWorker* holder, BlockRemoved eve
             run.gpu_blocks = min(run.gpu_blocks, place.index)
         if block.copies == 0 and place.index == block_count(run) - 1:
             forget_tail(index, holder, place.run)
+
+
+cdef void remove_strays(BlockTable* strays, BlockRemoved event) noexcept:
+    cdef BlockPlace* place
+    cdef Py_ssize_t i
+    for i in range(event.count):
+        place = table_bucket(strays, hashes_of(event)[i])
+        if place.run and <uint32_t>place.index >> 8 * event.tier_index & 0xFF:
+            place.index = <uint32_t>place.index - (<uint32_t>1 << 8 * event.tier_index)
+            if not place.index:
+                table_remove(strays, place.hash)
 
 
 cdef void forget_tail(AnnouncedIndex index, AnnouncedWorker* holder, RunId number) noexcept:

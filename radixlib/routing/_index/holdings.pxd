@@ -28,6 +28,7 @@ cdef struct Holding:
     HoldingId chained   # in the bucket
     int32_t claims      # the open placements that cover it; 0 once any that covers it is confirmed
     uint32_t lifetimes  # how often the record was freed, which tells a placement that its holding is gone
+    uint32_t linked_in  # its holder's `link_epoch`, once the links of that insert speak for it; else 0
 
 
 # One insert, as its route remembers it.
@@ -43,9 +44,12 @@ cdef struct SentWorker:
     HoldingId newest
     int64_t weight          # of all that it holds
     int64_t claimed_weight  # of that, what is not confirmed yet
+    int64_t text_length     # the characters among the first of those two
+    int64_t claimed_text_length
     int64_t max_weight
     int64_t live_from       # older holdings are forgotten, and only wait to be freed
     int64_t trusted_from    # older holdings of tokens do not count as matches
+    uint32_t link_epoch     # from 1; it goes up when events are missed, which voids all links
 
 
 # What the index keeps in each node's record.

@@ -48,7 +48,7 @@ cdef class Holdings:
             self.records[holding].lifetimes = 0
             add_bucket(self)
         self.count += 1
-        self.records[holding].holder, self.records[holding].claims = holder, 0
+        self.records[holding].holder, self.records[holding].claims, self.records[holding].linked_in = holder, 0, 0
         enter_node(self, holding, node)
         enter_holder(self, holding, older)
         return holding

@@ -2,19 +2,24 @@ cimport cython
 from libc.stdint cimport int32_t, int64_t
 
 from radixlib.routing._index.announced cimport AnnouncedIndex, Copies
+from radixlib.routing._index.fading cimport Fading
 from radixlib.routing._index.holdings cimport Matches, Placement
 from radixlib.routing._index.prompts cimport Prompt
 from radixlib.routing._index.sent cimport SentIndex
+from radixlib.routing._index.tagged cimport TaggedPrompts
 
 
 # What the workers of one pool hold, by what they were sent and by what they have announced. A worker is known by its
 # slot, a stamp is the pool's count of routes, and lengths are in the prompt's own unit: tokens or characters.
 @cython.final
 cdef class PoolIndex:
-    cdef double chars_per_token
+    cdef double chars_per_token    # as configured. It fixes the blocks of text.
+    cdef double learnt_chars_per_token
+    cdef Fading counted_text       # characters over the engines' own tokens
     cdef Copies event_copies
     cdef SentIndex sent            # None if the policy needs no index
     cdef AnnouncedIndex announced  # None until a worker publishes events
+    cdef TaggedPrompts tagged      # the same
     cdef int64_t block_size        # that the policy asked for; 0 for none
     cdef int64_t max_size          # as the policy set it; -1 leaves it to the workers' capacities
     cdef dict capacities           # by slot, in tokens; 0 where unknown
@@ -27,7 +32,8 @@ cdef class PoolIndex:
 
     # For the prompt last located.
     cdef bint matched_elsewhere    # than where it is to be inserted
-    cdef bint has_announced
+    cdef Matches announced_matches  # what events say that workers have of it; None if nothing
+    cdef int64_t tokens            # of a text: the best estimate
     cdef Matches matches
 
     # A change of policy takes two steps, of which only the first can fail. An index with the right block size is kept.
@@ -42,7 +48,9 @@ cdef class PoolIndex:
     # The worker has restarted, and holds nothing.
     cdef void clear_worker(self, int32_t slot) noexcept
     # `unfinished_from` is the stamp of the worker's oldest prefill, or else the next stamp.
-    cdef int apply_events(self, int32_t slot, list events, int64_t unfinished_from) except -1
+    cdef int apply_events(self, int32_t slot, list events, int64_t unfinished_from, double now) except -1
+    # An engine has counted so many tokens in so many characters.
+    cdef void count_text(self, int64_t length, int64_t tokens) noexcept
 
     # The three after `locate` are about that prompt.
     cdef int locate(self, Prompt prompt, object model, object namespace) except -1

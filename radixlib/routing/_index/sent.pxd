@@ -28,12 +28,16 @@ cdef class SentIndex:
     cdef int64_t weights[2]   # of a token and of a character, against a holder's capacity
     cdef object space         # of the prompt last located
     cdef Position reached     # by that prompt
-    cdef bint trusts_all      # for that prompt: no KV event speaks of such prompts, so none overrules a holding
+    cdef bint trusts_all      # for that prompt: no announced tokens speak of such prompts, so none overrule a holding
 
     # `capacity` is in tokens, and 0 for none.
     cdef int add_holder(self, int32_t holder, int64_t capacity) except -1
     cdef void set_capacity(self, int32_t holder, int64_t capacity) noexcept
     cdef void clear_holder(self, int32_t holder) noexcept
+    # What its events have said no longer overrules any holding.
+    cdef void doubt_events(self, int32_t holder) noexcept
+    # For the weight of text against a capacity. Follow it with `set_capacity` for each holder.
+    cdef void set_chars_per_token(self, double chars_per_token) noexcept
 
     # Finds the prompt that `symbols` holds. Text and tokens must not share a `space`.
     cdef int locate(self, object space) except -1
@@ -56,6 +60,8 @@ cdef class SentIndex:
     cdef void withdraw(self, int32_t holder, const Placement* placement) noexcept
     # A confirmed placement was in use until now.
     cdef void touch(self, int32_t holder, const Placement* placement, double now) noexcept
+    # What no later insert has covered of a placement is no longer a match.
+    cdef void leave_to_links(self, int32_t holder, const Placement* placement) noexcept
     # In tokens: all that the holder has, and what of that was last used before a time, counted up to about `wanted`.
     cdef int64_t held_tokens(self, int32_t holder) noexcept
     cdef int64_t unused_tokens(self, int32_t holder, double before, int64_t wanted) noexcept
@@ -73,7 +79,9 @@ cdef class SentIndex:
 
     cdef inline bint trusts(self, const Holding* holding) noexcept:
         cdef SentWorker* state = &self.holdings.holders[holding.holder]
-        return holding.stamp >= state.live_from and (holding.stamp >= state.trusted_from or self.trusts_all)
+        if holding.stamp < state.live_from or holding.linked_in == state.link_epoch:
+            return False
+        return holding.stamp >= state.trusted_from or self.trusts_all
 
 
 # What an index of this `max_size` may spend on overhead.

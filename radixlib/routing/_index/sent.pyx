@@ -9,7 +9,9 @@ from radixlib._core.tree cimport NO_NODE, ROOT, Edge, TreeNode
 from radixlib.routing._index.holdings cimport REVIVED, HeldNode, HoldingId
 
 
-cdef int64_t CHARACTER_WEIGHT = 256
+cdef enum:
+    CHARACTER_WEIGHT = 256
+
 # An insert tries to merge only nodes with at most this many holders, since trying visits them all.
 cdef int32_t FEW_HOLDERS = 8
 # The most holdings that one call trims: a fraction of a millisecond.
@@ -42,8 +44,23 @@ cdef class SentIndex:
         self.by_age.reserve(self.holdings.holder_capacity)
         self.set_capacity(holder, capacity)
         self.holdings.holders[holder].live_from = self.last_stamp + 1
-        self.holdings.holders[holder].trusted_from = 0
+        self.doubt_events(holder)
         return 0
+
+    cdef void doubt_events(self, int32_t holder) noexcept:
+        cdef SentWorker* state = &self.holdings.holders[holder]
+        state.trusted_from, state.link_epoch = 0, state.link_epoch + 1 or 1
+
+    cdef void set_chars_per_token(self, double chars_per_token) noexcept:
+        cdef int64_t before = self.weights[0], text, claimed_text
+        cdef SentWorker* state
+        cdef Py_ssize_t holder
+        self.weights[0] = max(1, llround(CHARACTER_WEIGHT * chars_per_token))
+        for holder in range(self.holdings.holder_capacity):
+            state = &self.holdings.holders[holder]
+            text, claimed_text = CHARACTER_WEIGHT * state.text_length, CHARACTER_WEIGHT * state.claimed_text_length
+            state.weight = text + (state.weight - text) // before * self.weights[0]
+            state.claimed_weight = claimed_text + (state.claimed_weight - claimed_text) // before * self.weights[0]
 
     cdef void set_capacity(self, int32_t holder, int64_t capacity) noexcept:
         cdef bint is_bounded = 0 < capacity < INT64_MAX // self.weights[0]
@@ -164,6 +181,12 @@ cdef class SentIndex:
             self.holdings.records[holding].used_at = now
             holding = self.holdings.above(holding)
 
+    cdef void leave_to_links(self, int32_t holder, const Placement* placement) noexcept:
+        cdef HoldingId holding = tip_of(self, holder, placement)
+        while holding and self.holdings.records[holding].stamp == placement.stamp:
+            self.holdings.records[holding].linked_in = self.holdings.holders[holder].link_epoch
+            holding = self.holdings.above(holding)
+
     cdef int64_t held_tokens(self, int32_t holder) noexcept:
         return self.holdings.holders[holder].weight // self.weights[0]
 
@@ -230,17 +253,23 @@ cdef inline void count_growth(SentIndex index, NodeId node, int32_t old_depth, i
     index.head_symbols += head_between(index, node, old_depth, depth)
 
 
+cdef inline void add_weight(SentIndex index, const Holding* record, int64_t weight, int64_t claimed_weight) noexcept:
+    cdef SentWorker* state = &index.holdings.holders[record.holder]
+    state.weight += weight
+    state.claimed_weight += claimed_weight
+    if index.holdings.at(record.node).is_text:
+        state.text_length += weight // CHARACTER_WEIGHT
+        state.claimed_text_length += claimed_weight // CHARACTER_WEIGHT
+
+
 cdef inline void set_depth(SentIndex index, Holding* record, int32_t depth) noexcept:
     cdef int64_t gained = weight_between(index, record.node, record.depth, depth)
-    index.holdings.holders[record.holder].weight += gained
-    if record.claims:
-        index.holdings.holders[record.holder].claimed_weight += gained
+    add_weight(index, record, gained, gained if record.claims else 0)
     record.depth = depth
 
 
 cdef inline void set_claims(SentIndex index, Holding* record, int32_t claims) noexcept:
-    cdef int change = (claims != 0) - (record.claims != 0)
-    index.holdings.holders[record.holder].claimed_weight += change * weight_of(index, record)
+    add_weight(index, record, 0, ((claims != 0) - (record.claims != 0)) * weight_of(index, record))
     record.claims = claims
 
 
@@ -263,6 +292,7 @@ cdef NodeId split(SentIndex index, NodeId node, int32_t depth) except -1:
             lower = &holdings.records[holding]
             upper = &holdings.records[holdings.add(parent, lower.holder, holding)]
             upper.stamp, upper.used_at, upper.claims, upper.depth = lower.stamp, lower.used_at, lower.claims, depth
+            upper.linked_in = lower.linked_in
     return parent
 
 
@@ -326,7 +356,7 @@ cdef HoldingId hold_path(SentIndex index, NodeId tip, int32_t holder, int64_t st
         else:
             holding = add_holding(index, node, holder, holdings.holders[holder].newest)
             record = &holdings.records[holding]
-        record.stamp, record.used_at = stamp, now
+        record.stamp, record.used_at, record.linked_in = stamp, now, 0
         deepest = deepest or holding
         if child == NO_NODE or holdings.at(node).holder_count > FEW_HOLDERS or not merge_with_child(index, node):
             child = node
@@ -350,6 +380,8 @@ cdef bint merge_with_child(SentIndex index, NodeId node) noexcept:
     while holding:
         above = &holdings.records[holdings.find(node, holdings.records[holding].holder)]
         if above.stamp != holdings.records[holding].stamp or above.claims != holdings.records[holding].claims:
+            return False
+        if above.linked_in != holdings.records[holding].linked_in:
             return False
         holding = holdings.records[holding].next
     try:

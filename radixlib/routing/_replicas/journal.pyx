@@ -5,25 +5,29 @@ from libc.math cimport INFINITY
 from libc.stdint cimport UINT32_MAX, int64_t, uint32_t
 
 from radixlib._core.memory cimport deallocate, reallocate
-from radixlib.routing._fleet.pool cimport Pool
+from radixlib.routing._fleet.pool cimport Pool, Request
 from radixlib.routing._fleet.sticky_keys cimport StickyKeys
 from radixlib.routing._fleet.worker cimport Charge, Worker
 from radixlib.routing._index.sent cimport SentIndex
 from radixlib.routing._replicas.wire cimport (
     ANSWERED,
+    COUNTS,
     DROPPED,
     END,
     FIRST_TOKEN,
     MAX_LISTED,
     OPEN_ROUTES,
     START,
+    TAG,
     UNSTREAMED,
     WITHDRAWN,
     End,
+    EngineCounts,
     FirstToken,
     RecordHead,
     RouteFacts,
     Start,
+    Tag,
     as_seconds,
 )
 
@@ -43,10 +47,11 @@ cdef class Journal(Recorder):
     def __dealloc__(self):
         deallocate(self.entries)
 
-    cdef void started(self, Pool pool, Worker worker, Charge* charge) noexcept:
+    cdef void started(self, Pool pool, Worker worker, Charge* charge, Request request) noexcept:
         cdef SentIndex sent = pool.index.sent
         cdef StickyKeys keys = pool.selector.sticky_keys
         cdef Start* record
+        cdef Tag* tag
         self.routes += 1
         pool.share.routed(charge.started)
         cdef RouteFacts route = RouteFacts(self.routes, worker.digest, clamped(charge.tokens), clamped(charge.uncached))
@@ -55,6 +60,9 @@ cdef class Journal(Recorder):
             make_room(self)
             if charge.is_unstreamed:
                 (<End*>self.writer.add(UNSTREAMED, sizeof(End))).number = route.number
+            if charge.tag:
+                tag = <Tag*>self.writer.add(TAG, sizeof(Tag))
+                tag.number, tag.tag, tag.tail, tag.length = route.number, charge.tag, request.text.tail, request.text.length
             if sent is None or not sent.symbols.count:
                 record = <Start*>self.writer.add(START, sizeof(Start))
             else:
@@ -75,6 +83,18 @@ cdef class Journal(Recorder):
             record = <FirstToken*>self.writer.add(FIRST_TOKEN, sizeof(FirstToken))
             record.number, record.waited = self.entries[charge.journal_entry].route.number, as_seconds(waited)
             record.cached = UINT32_MAX if cached < 0 else clamped(cached)
+        except MemoryError:
+            self.listed_at = -INFINITY
+
+    cdef void counted(self, const Charge* charge, int64_t prompt_tokens, int64_t cached) noexcept:
+        cdef EngineCounts* record
+        if not charge.journal_entry:
+            return
+        try:
+            make_room(self)
+            record = <EngineCounts*>self.writer.add(COUNTS, sizeof(EngineCounts))
+            record.number = self.entries[charge.journal_entry].route.number
+            record.prompt, record.cached = <uint32_t>prompt_tokens, <uint32_t>cached
         except MemoryError:
             self.listed_at = -INFINITY
 

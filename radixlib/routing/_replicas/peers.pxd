@@ -5,7 +5,7 @@ from radixlib.routing._fleet.fleet cimport Fleet
 from radixlib.routing._fleet.guard cimport Deferred
 from radixlib.routing._fleet.worker cimport Charge, Worker
 from radixlib.routing._index.pool_index cimport PoolIndex
-from radixlib.routing._replicas.wire cimport BatchHead, RecordHead
+from radixlib.routing._replicas.wire cimport BatchHead, RecordHead, Tag
 
 
 @cython.final
@@ -23,6 +23,7 @@ cdef class Peer:
     cdef uint64_t sequence   # of its latest batch
     cdef uint64_t listed_in  # the latest batch that listed its open routes
     cdef uint64_t unstreamed  # the number of its latest route that will report no first token
+    cdef Tag tag             # of its latest route that has one
     cdef double heard_at
     cdef uint64_t name       # a digest
 

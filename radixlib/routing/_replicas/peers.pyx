@@ -4,25 +4,29 @@ import logging
 
 cimport cython
 from libc.math cimport INFINITY, fabs
-from libc.stdint cimport UINT32_MAX, uint8_t
+from libc.stdint cimport UINT32_MAX, int32_t, uint8_t, uint32_t
 from libc.string cimport memset
 
 from radixlib.routing._fleet.circuit cimport UNKNOWN
 from radixlib.routing._fleet.pool cimport Pool
 from radixlib.routing._fleet.worker cimport PREFILL
+from radixlib.routing._index.chains cimport TextFacts
 from radixlib.routing._index.holdings cimport Placement
 from radixlib.routing._index.sent cimport SentIndex
 from radixlib.routing._replicas.wire cimport (
     ANSWERED,
+    COUNTS,
     DROPPED,
     END,
     FIRST_TOKEN,
     MAX_LISTED,
     OPEN_ROUTES,
     START,
+    TAG,
     UNSTREAMED,
     WITHDRAWN,
     End,
+    EngineCounts,
     Fate,
     FirstToken,
     Listed,
@@ -101,6 +105,10 @@ cdef class Peers(Deferred):
             hear_start(self, peer, <const Start*>record, batch.sequence < peer.listed_in)
         elif record.kind == UNSTREAMED:
             peer.unstreamed = (<const End*>record).number
+        elif record.kind == TAG:
+            peer.tag = (<const Tag*>record)[0]
+        elif record.kind == COUNTS:
+            hear_counts(peer, <const EngineCounts*>record)
         elif record.kind == FIRST_TOKEN:
             hear_first_token(self, peer, <const FirstToken*>record)
         elif record.kind == END:
@@ -159,7 +167,8 @@ cdef int hear_start(Peers peers, Peer peer, const Start* record, bint was_listed
     cdef Pool pool = <Pool>worker.pool
     cdef Placement placement = Placement(0, 0, 0, False)
     cdef PeerRoute route = peer.routes.get(record.route.number)
-    if peers.locate(pool.index, &record.head, sizeof(Start)):
+    cdef bint is_located = peers.locate(pool.index, &record.head, sizeof(Start))
+    if is_located:
         pool.index.insert(worker.slot, pool.stamp + 1, peers.fleet.now, &placement)
     pool.stamp += 1
     pool.share.routed_by_peer(record.route.uncached, peers.fleet.now)
@@ -169,11 +178,38 @@ cdef int hear_start(Peers peers, Peer peer, const Start* record, bint was_listed
         pool.index.confirm(worker.slot, &placement)
         return 0
     route.charge.placement = placement
+    if is_located and peer.tag.number == record.route.number and peer.tag.tag and not route.charge.tag:
+        follow_tag(pool, route, &peer.tag)
     pool.index.trim()
     if heard & PREFILLED:
         pool.index.confirm(worker.slot, &route.charge.placement)
         end_prefill(peers, route, -1, False)
     return 0
+
+
+cdef void follow_tag(Pool pool, PeerRoute route, const Tag* tag) noexcept:
+    cdef Charge* charge = &route.charge
+    cdef int64_t hit = charge.tokens - charge.uncached
+    cdef int32_t slot = route.worker.slot
+    if pool.index.tagged is None or not pool.index.tagged.wants_tag(slot):
+        return
+    if pool.index.sent.symbols.count != pool.index.sent.symbols.depth_within(tag.length, True):
+        return  # the prompt was too long to be told in full
+    cdef TextFacts facts = TextFacts(tag.length, tag.tail, charge.tokens, hit, 0, 0, 0)
+    pool.index.tagged.is_matched = False
+    if pool.index.tagged.open(slot, tag.tag, facts, charge.placement, pool.guard.now):
+        charge.tag = tag.tag
+
+
+cdef int hear_counts(Peer peer, const EngineCounts* record) except -1:
+    cdef PeerRoute route = peer.routes.get(record.number)
+    if route is not None and route.worker.pool is not None:
+        (<Pool>route.worker.pool).counted(route.worker, &route.charge, as_count(record.prompt), as_count(record.cached))
+    return 0
+
+
+cdef inline int64_t as_count(uint32_t count) noexcept:
+    return count if count <= 1 << 30 else -1
 
 
 cdef int hear_first_token(Peers peers, Peer peer, const FirstToken* record) except -1:

@@ -32,6 +32,8 @@ cdef enum Kind:
     STICKY_KEY = 6
     NAME = 7
     UNSTREAMED = 8  # an `End` in shape, just before the route's start
+    TAG = 9         # just before the route's start
+    COUNTS = 10     # of a tagged route
 
 
 cdef enum Fate:
@@ -70,6 +72,22 @@ cdef struct FirstToken:
 cdef struct End:
     RecordHead head
     uint64_t number
+
+
+cdef struct Tag:
+    RecordHead head
+    uint64_t number
+    uint64_t tag     # the digest of the session id
+    uint64_t tail    # the digest of the text after its last whole block
+    uint32_t length  # of the text
+    uint32_t unused
+
+
+cdef struct EngineCounts:
+    RecordHead head
+    uint64_t number
+    uint32_t prompt  # all ones if unknown, as is the next
+    uint32_t cached
 
 
 # OPEN_ROUTES is a head and a row of these.

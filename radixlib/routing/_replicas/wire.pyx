@@ -187,6 +187,10 @@ cdef bint is_sound(const RecordHead* record) noexcept:
         return record.size == sizeof(End) and record.detail <= DROPPED
     if record.kind == UNSTREAMED:
         return record.size == sizeof(End)
+    if record.kind == TAG:
+        return record.size == sizeof(Tag) and (<const Tag*>record).length <= MAX_LENGTH
+    if record.kind == COUNTS:
+        return record.size == sizeof(EngineCounts)
     if record.kind == OPEN_ROUTES:
         for i in range(rest // sizeof(Listed)):
             if (<const Listed*>(record + 1))[i].route.uncached > (<const Listed*>(record + 1))[i].route.tokens:

@@ -132,7 +132,8 @@ cdef class PrefixHash(Ring):
         self.preferred = None
         if not request.prompt.length:
             return 0
-        cdef Py_ssize_t length = max(1, <Py_ssize_t>(self.prefix_tokens * request.units_per_token))
+        cdef double units_per_token = 1 if request.prompt.text is None else pool.settings.chars_per_token
+        cdef Py_ssize_t length = max(1, <Py_ssize_t>(self.prefix_tokens * units_per_token))
         cdef Worker owner = self.owner(pool, request.prompt.digest_head(length))
         if pool.candidate_count < pool.size:
             total = 0

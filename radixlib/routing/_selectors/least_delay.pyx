@@ -10,7 +10,7 @@ from radixlib._core.tree cimport NO_NODE, ROOT, NodeId
 from radixlib.routing._fleet.forecast cimport Outlook
 from radixlib.routing._fleet.pool cimport Pool, Request, Selector
 from radixlib.routing._fleet.worker cimport Charge, Worker
-from radixlib.routing._index.holdings cimport HeldNode, Holding, HoldingId, grow_zeroed
+from radixlib.routing._index.holdings cimport HeldNode, Holding, HoldingId, Matches, grow_zeroed
 from radixlib.routing._index.sent cimport SentIndex
 
 
@@ -235,10 +235,10 @@ cdef void weigh(LeastDelay selector, Pool pool, Request request, bint is_choosin
     selector.least_queue = queue_of(selector, selector.idlest)
     selector.least_price = selector.others_waiting + (0 if pool.forecast.unusual else 1)
 
-    if pool.index.has_announced:
-        for i in range(pool.index.announced.matches.count):
-            slot = pool.index.announced.matches.found[i]
-            consider(selector, pool, slot, pool.index.announced.matches.lengths[slot])
+    cdef Matches announced = pool.index.announced_matches
+    for i in range(0 if announced is None else announced.count):
+        slot = announced.found[i]
+        consider(selector, pool, slot, request.to_tokens(announced.lengths[slot]))
     consider_holders(selector, pool, request, is_choosing)
     consider_others(selector, pool, request, slots)
 

@@ -5,21 +5,18 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
-import msgspec
-
 from radixlib import Worker
 from radixlib.gateway import AnswerWatcher
 from radixlib.gateway.verdicts import Verdict
 from radixlib.serve._messages import EVENT_STREAM, Headers, HttpError, Reply, WorkerConnectionError, header
 from radixlib.serve._requests.call import Call
 from radixlib.serve._requests.failures import AttemptError, check_first_events, refusal
-from radixlib.serve._requests.forms import with_model
+from radixlib.serve._requests.outgoing import request_for
 from radixlib.serve._requests.routes import FORM_PATHS, GENERATING_PATHS
 from radixlib.serve._requests.wire import Client, WorkerConnection, WorkerConnections
-from radixlib.serve._workers.engines.sglang import rank_fields
+from radixlib.serve._workers.engines.base import Facts
 from radixlib.serve._workers.monitor import Monitor
 
-RANK_HEADER = "X-data-parallel-rank"
 MAX_HELD_BYTES = 2**20
 MAX_ERROR_BYTES = 2**14  # a longer body of embeddings or scores is an answer, and is not parsed
 # A request that has timed out may only be long, so each further worker gets this many times as long.
@@ -36,21 +33,23 @@ class Upstream(NamedTuple):
 class Answer:
     """`open` sends the request and holds the answer back until its first token, so that a retry stays unseen.
 
-    `fields` are set in the body. Leaving the `with` block stops a worker that is still generating.
+    `fields` are set in the body, and `tag` is a route's. Leaving the `with` block stops a worker that is still generating.
     """
 
     status: int
     headers: Headers  # those that the client may see
     _connection: WorkerConnection
 
-    def __init__(self, upstream: Upstream, worker: Worker, call: Call, fields: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, upstream: Upstream, worker: Worker, call: Call, fields: Mapping[str, Any], tag: str | None = None
+    ) -> None:
         self.worker, self.call = worker, call
         self.watcher = AnswerWatcher()
         self.is_stream = self.is_complete = False
         self.held = bytearray()
         self.edit: Callable[[bytes], bytes] | None = None  # applied to the bytes on their way to the client
-        self._connections, self._request = upstream.connections, request_for(worker, call, fields or {})
-        self._monitor = upstream.monitors.get(worker.base_url)
+        self._connections, self._monitor = upstream.connections, upstream.monitors.get(worker.base_url)
+        self._request = request_for(worker, Facts() if self._monitor is None else self._monitor.facts, call, fields, tag)
         self._timeout = upstream.token_timeout * call.patience
         self._loop = asyncio.get_running_loop()
         self._chunk_due = math.inf  # the time by which the first token, or the next chunk, must come
@@ -123,6 +122,11 @@ class Answer:
         elif self.is_stream or self.call.path in GENERATING_PATHS:
             self.is_complete = watcher.feed(chunk) and self.is_stream
         return chunk
+
+    def counts(self) -> dict[str, int | None]:
+        """The engine's own, for a route. With a stored response, it counts more of a prompt than the router has seen."""
+        prompt_tokens = self.watcher.prompt_tokens if self.call.stored_id is None else None
+        return {"cached_tokens": self.watcher.cached_tokens, "prompt_tokens": prompt_tokens}
 
     def take_held(self) -> bytes:
         held, self.held = bytes(self.held), bytearray()
@@ -206,16 +210,3 @@ class Answer:
     def _ended_well(self) -> bool:
         """At the body's end. Some servers send no last event, but a reason to stop shows that nothing is missing."""
         return self.watcher.close() or self.watcher.stop_reason is not None or self.call.path not in GENERATING_PATHS
-
-
-def request_for(worker: Worker, call: Call, fields: Mapping[str, Any]) -> tuple[Headers, bytes]:
-    headers, fields, body = call.headers, {**call.choice.fields.get(worker.url, {}), **fields}, call.content.body
-    if worker.rank is not None:
-        headers = [pair for pair in headers if pair[0].lower() != RANK_HEADER.lower()]
-        headers.append((RANK_HEADER, str(worker.rank)))
-        fields |= rank_fields(call.path, worker.rank)
-    if all(body.get(name) == value for name, value in fields.items()):
-        return headers, call.data
-    if call.path in FORM_PATHS:
-        return headers, with_model(call.data, header(headers, "content-type"), fields["model"])
-    return headers, msgspec.json.encode({**body, **fields})

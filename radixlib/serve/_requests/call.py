@@ -1,7 +1,7 @@
 """A client's request, read into what the router and a worker need."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from radixlib.serve._requests.memory import Holding
 from radixlib.serve._requests.routes import FORM_PATHS, MODEL_PATHS, PATHS, PROMPT_PATHS, STORED_RESPONSE_PATH
 from radixlib.serve._requests.wire import Client
 from radixlib.serve._workers.catalog import ANY_WORKER, Choice
+from radixlib.serve._workers.engines.base import SESSION_HEADER
 from radixlib.serve.options import Options
 
 # The body is passed on decoded, and the answer must come back plain for its tokens to be seen.
@@ -42,6 +43,7 @@ class Call:
     parse: Callable[[bytes], Content]
     parsed: Content | None
     routing_key: str | None
+    session_id: str | None  # the client's own
     stored_id: str | None  # a response that only one worker has
     is_streamed: bool
     is_stored: bool  # its answer will be such a response
@@ -79,6 +81,7 @@ async def read_call(client: Client, holding: Holding, options: Options, chars_pe
         parse,
         parsed,
         routing_key=next(filter(None, map(client.headers.get, options.routing_key_headers)), None),
+        session_id=session_of(body, client.headers),
         stored_id=stored_id if isinstance(stored_id, str) and stored_id else None,
         is_streamed=body.get("stream") is True,
         is_stored=path == "/v1/responses" and body.get("store") is not False,
@@ -97,6 +100,13 @@ def content_of(path: str, content_type: str, media_tokens: int, chars_per_token:
         )
     except (TypeError, ValueError, RecursionError, msgspec.DecodeError) as error:
         raise HttpError(400, f"bad request body: {error}") from None
+
+
+def session_of(body: dict[str, Any], headers: Mapping[str, str]) -> str | None:
+    """In the order in which vLLM looks for it."""
+    extras = body.get("vllm_xargs")
+    given = body.get("session_id"), headers.get(SESSION_HEADER), isinstance(extras, dict) and extras.get("session_id")
+    return next((each for each in given if each and isinstance(each, str)), None)
 
 
 def headers_for_worker(client: Client, key: str | None) -> list[tuple[str, str]]:

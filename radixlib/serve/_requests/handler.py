@@ -111,7 +111,7 @@ class Handler:
             with route:  # whatever ends the request, its load comes back
                 try:
                     if route.decode_worker is route.worker or (not call.runs_model and call.path in PATHS):
-                        with Answer(self._upstream, route.worker, call) as answer:
+                        with Answer(self._upstream, route.worker, call, {}, route.tag) as answer:
                             await answer.open(partial(self._note_prefill, route, answer))
                             on_answer()
                             return await self._answer(route, answer, client)
@@ -141,7 +141,7 @@ class Handler:
             self._note_prefill(route, answer)
             self.metrics.first_token.observe(time.monotonic() - call.arrived)
         elif answer.is_complete:
-            route.release(answer.watcher.cached_tokens)
+            route.release(**answer.counts())
             return answer.whole_reply()
         await pass_on(route, answer, client)
         if not answer.is_stream:  # its id is known only now
@@ -153,7 +153,7 @@ class Handler:
             self._router.remember(answer.watcher.id, answer.worker)
 
     def _note_prefill(self, route: Route, answer: Answer) -> None:
-        route.first_token(answer.watcher.cached_tokens)
+        route.first_token(**answer.counts())
         self.line.wake()
 
 
@@ -182,5 +182,5 @@ async def pass_on(route: Route, answer: Answer, client: Client) -> None:
             return
     if watcher.error is not None:
         route.suspect(answer.worker)
-    route.release(watcher.cached_tokens)  # the worker has finished, however slowly the client reads
+    route.release(**answer.counts())  # the worker has finished, however slowly the client reads
     await client.end_stream(chunk if edit is None else edit(chunk))

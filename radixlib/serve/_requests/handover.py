@@ -31,11 +31,11 @@ async def hand_over(
             pass
         if not prefill.is_complete:
             raise AttemptError(prefill.worker, Verdict.BAD_ANSWER, "its answer was cut short")
-        route.first_token(prefill.watcher.cached_tokens)
+        route.first_token(**prefill.counts())
         on_prefilled()
 
     with (
-        Answer(upstream, route.worker, call, for_prefill) as prefill,
+        Answer(upstream, route.worker, call, for_prefill, route.tag) as prefill,
         Answer(upstream, route.decode_worker, call, for_decode) as decode,
     ):
         prefilling, decoding = tasks = [*map(asyncio.create_task, (run_prefill(), decode.open(holds_all=merges)))]

@@ -139,4 +139,4 @@ class Placer:
         if owner is not None:
             return {"prompt": prompt, "worker": owner, "exclude": avoid, "streamed": call.is_streamed}
         wanted = {"prompt": prompt, "model": model, "routing_key": call.routing_key, "exclude": exclude + avoid}
-        return wanted | separation_of(body, adapter) | {"streamed": call.is_streamed}
+        return wanted | separation_of(body, adapter) | {"streamed": call.is_streamed, "session_id": call.session_id}

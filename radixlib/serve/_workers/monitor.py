@@ -13,7 +13,7 @@ from typing import TypeAlias
 from radixlib import Worker
 from radixlib.serve._messages import WorkerConnectionError
 from radixlib.serve._workers.engines import read_models
-from radixlib.serve._workers.engines.base import SHAPE_ERRORS, Facts, Reader
+from radixlib.serve._workers.engines.base import SHAPE_ERRORS, Facts, Reader, Setup
 from radixlib.serve.options import Options
 
 # The status and the body at a URL. Raises `WorkerConnectionError`.
@@ -129,6 +129,10 @@ class Monitor:
             self._was_gone, self.was_read, self.is_identified = False, True, True
         # An engine that names its process is believed. Any other has restarted if its port was ever closed.
         restarted = facts.is_restart_of(earlier) or (was_gone and listed is not None and facts.process is None)
+        if restarted or was_gone:
+            facts = replace(facts, setup=None)
+        if facts.setup is None and listed is not None:
+            facts = await self._read_page(facts.engine.read_setup, facts, replace(facts, setup=Setup())) or facts
         if restarted and earlier != Facts():
             logger.info("%s has restarted, so its cache is empty", self.base_url)
         elif facts.has_worked_since(earlier):
@@ -167,7 +171,7 @@ class Monitor:
     def _complain(self, reader: Reader, complaint: str) -> None:
         if self.healthy and self._complaints.get(reader) != complaint:
             self._complaints[reader] = complaint
-            what = "models" if reader is read_models else "load"
+            what = "models" if reader is read_models else "settings" if reader.__name__ == "read_setup" else "load"
             logger.warning("cannot read the %s of %s: %s", what, self.base_url, complaint)
 
     async def _fetch(self, path: str) -> bytes | None:

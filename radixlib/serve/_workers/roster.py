@@ -28,7 +28,7 @@ class Roster:
         self._entries: dict[str, list[Entry]] = {}  # by engine, since its ranks may be configured one by one
         self.monitors: dict[str, Monitor] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
-        self._subscriptions = Subscriptions(router)
+        self._subscriptions = Subscriptions(router, options)
         self._names: dict[str, object] = {}  # by engine, what the catalog was made from
         self._listings: dict[Worker, Listing] = {}
         self._catalog, self._is_catalog_stale = Catalog([], options.model_alias), False
@@ -47,7 +47,6 @@ class Roster:
 
     def configure(self, wanted: Sequence[Entry]) -> None:
         """Make these the workers. Those that stay keep their index, and those that go finish their requests."""
-        self._subscriptions.prepare_for(wanted)
         entries = {entry.url: entry for entry in wanted}
         for old in [entry for group in self._entries.values() for entry in group]:
             if entries.get(old.url) == old:
@@ -166,14 +165,14 @@ class Roster:
             elif restarted:
                 for worker in entry.workers:
                     router.reset_worker(worker.url)
-                self._subscriptions.follow(entry)
+            self._subscriptions.follow(entry, facts.setup, anew=restarted)
             monitor.workers += entry.workers
             for worker in entry.workers:
                 number = worker.rank or 0
                 rank = facts.ranks[number] if number < len(facts.ranks) else Rank()
                 router.set_healthy(worker.url, is_up and (monitor.is_identified or entry.model is not None))
                 router.set_max_load(worker.url, entry.max_load)
-                if (capacity := entry.capacity or rank.capacity or worker.capacity) != worker.capacity:
+                if (capacity := entry.capacity or facts.cached_tokens(rank) or worker.capacity) != worker.capacity:
                     router.set_capacity(worker.url, capacity)
                 router.set_adapters(worker.url, facts.loaded_adapters)
                 if reports_load:
@@ -184,7 +183,6 @@ class Roster:
         for url in [entry.url] if ranks == 1 else [f"{entry.url}@{rank}" for rank in range(ranks)]:
             worker = self._router.add_worker(url, entry.role, entry.model, None, entry.bootstrap_port, entry.metadata)
             entry.workers.append(worker)
-        self._subscriptions.follow(entry)
 
     def _remove(self, entry: Entry) -> None:
         self._subscriptions.drop(entry)

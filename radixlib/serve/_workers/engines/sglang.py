@@ -4,6 +4,7 @@ In its hand-over, a prefill and a decode worker get the same request at once, wi
 random room in which the two meet. The KV goes directly between them.
 """
 
+import math
 import secrets
 import time
 from collections.abc import Mapping, Sequence
@@ -15,12 +16,13 @@ import msgspec
 from yarl import URL
 
 from radixlib import Worker
-from radixlib.serve._messages import HttpError
-from radixlib.serve._workers.engines.base import MAX_RANKS, Engine, Facts, Fetch, Rank, Reader
+from radixlib.serve._messages import Headers, HttpError
+from radixlib.serve._workers.engines.base import MAX_RANKS, Engine, EventPorts, Facts, Fetch, Rank, Reader, Setup
 
 # SGLang can be set to take these over the body's fields, which would let a client send a worker to any host.
 OVERRIDE_HEADERS = ("x-override-bootstrap-", "x-override-routed-", "x-override-disagg-")
 MAX_CHOICES = 1024
+DEFAULT_HOST_RATIO = 2
 PROGRESS = ("total_prefill_uncached_tokens", "decode_moments", "num_used_tokens")
 LOGPROBS = "input_token_logprobs"
 
@@ -33,6 +35,20 @@ class Sglang(Engine):
 
     def pages(self, *, is_in_use: bool) -> Sequence[Reader]:
         return [read_loads]
+
+    async def read_setup(self, fetch: Fetch, facts: Facts) -> Facts:
+        info = msgspec.json.decode(await fetch("/server_info") or b"{}")
+        ports = {}
+        if told := info.get("kv_events"):
+            events, replay = int(told["endpoint_port_base"]), int(told.get("replay_endpoint_port_base", 0))
+            for rank in range(min(int(told.get("dp_size", 1)), MAX_RANKS)):
+                ports[rank] = EventPorts(events + rank, replay + rank if replay else None, str(told.get("topic") or ""))
+        # With that option, each tag would open a session whose KV is kept. A release without it has no such field.
+        return replace(facts, setup=Setup(ports, host_ratio_of(info), info.get("enable_session_radix_cache") is False))
+
+    def tagged(self, facts: Facts, tag: str, path: str, body: Mapping[str, Any]) -> tuple[Headers, dict[str, Any]]:
+        is_taken = facts.setup is not None and facts.setup.takes_tags and path != "/v1/messages"
+        return [], {"session_id": tag} if is_taken and body.get("session_params") is None else {}
 
     def adapter_fields(self, base: str, adapter: str, path: str) -> dict[str, Any] | None:
         """It lists an adapter by its own name, but the base model answers to that."""
@@ -67,6 +83,14 @@ async def read_loads(fetch: Fetch, facts: Facts) -> Facts:
         now = datetime.fromisoformat(report["timestamp"]).timestamp() if "timestamp" in report else time.time()
         return replace(facts, process=started, alive_at=max(now, float(started)))
     return facts
+
+
+def host_ratio_of(info: Mapping[str, Any]) -> float:
+    if not info.get("enable_hierarchical_cache") or info.get("hicache_host_memory_mode") == "buffer_only":
+        return 0
+    if gigabytes := info.get("hicache_size"):
+        return float(1e9 * gigabytes / (2**30 * info["internal_states"][0]["memory_usage"]["kvcache"] or math.inf))
+    return float(info.get("hicache_ratio") or DEFAULT_HOST_RATIO)
 
 
 def rank_fields(path: str, rank: int) -> dict[str, Any]:

@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
-from radixlib.serve._workers.engines.base import MAX_RANKS, Engine, Facts, Fetch, Rank, Reader
+from radixlib.serve._workers.engines.base import MAX_RANKS, Engine, EventPorts, Facts, Fetch, Rank, Reader, Setup
 
 METRICS = (
     b"vllm:cache_config_info{",
     b"vllm:kv_cache_usage_perc{",
     b"vllm:gpu_cache_usage_perc{",
+    b"vllm:kv_offload_config_info{",
     b"vllm:lora_requests_info{",
     b"vllm:prompt_tokens_total{",
     b"vllm:generation_tokens_total{",
@@ -25,6 +27,15 @@ class Vllm(Engine):
 
     def pages(self, *, is_in_use: bool) -> Sequence[Reader]:
         return [read_metrics]
+
+    async def read_setup(self, fetch: Fetch, facts: Facts) -> Facts:
+        sources = msgspec.json.decode(await fetch("/kv_event_sources") or b"{}", type=dict[int, dict[str, Any]])
+        ports = {
+            rank: EventPorts(port, port_of(source.get("replay_endpoint")), str(source.get("topic") or ""))
+            for rank, source in sources.items()
+            if (port := port_of(source.get("endpoint")))
+        }
+        return replace(facts, setup=Setup(ports))
 
     def advice(self, facts: Facts) -> str | None:
         if facts.ranks:
@@ -65,6 +76,9 @@ async def read_metrics(fetch: Fetch, facts: Facts) -> Facts:
         elif name == "vllm:cache_config_info":
             capacity = capacity_of(labels, max(len(ranks), 1))
             ranks.setdefault(int(labels.get("engine", 0)), Rank()).capacity = capacity
+        elif name == "vllm:kv_offload_config_info":
+            size = labels.get("cpu_kv_cache_size_tokens", "")
+            ranks.setdefault(int(labels.get("engine", 0)), Rank()).host_capacity = int(size) if size.isdecimal() else 0
         else:
             ranks.setdefault(int(labels.get("engine", 0)), Rank()).kv_usage = value
     # Each set of adapters that ever ran together is a series, whose value is the last time that it did.
@@ -74,6 +88,10 @@ async def read_metrics(fetch: Fetch, facts: Facts) -> Facts:
     known = list(ranks.values())[:MAX_RANKS]
     facts = replace(facts, ranks=known, loaded_adapters=adapters, process=process, is_asleep=is_asleep)
     return replace(facts, tokens_served=served, progress=None if generated is None else (served, generated))
+
+
+def port_of(endpoint: str | None) -> int | None:
+    return int(endpoint.rpartition(":")[2]) if endpoint and endpoint.startswith("tcp://") else None
 
 
 def capacity_of(config: dict[str, str], ranks: int) -> int | None:
