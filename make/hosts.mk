@@ -51,7 +51,7 @@ $(VLLM_HOME)/vllm-%/.unpacked: | $(VLLM_HOME)/.installed
 	touch $@
 
 test-vllm: build $(VLLM_HOME)/.linked ## the plug-in in real vLLM engines, and under three releases' schedulers
-	$(MAKE) --jobs=2 --output-sync test-vllm-server test-vllm-models test-vllm-recordings \
+	$(MAKE) --jobs=2 --output-sync test-vllm-server test-vllm-models test-vllm-recordings test-vllm-predictions \
 		$(addprefix test-vllm-scheduler-,$(VLLM_OLDEST) $(VLLM_INSTALLED) $(lastword $(VLLM_RELEASES)))
 
 test-vllm-models: build $(VLLM_HOME)/.linked
@@ -62,6 +62,9 @@ test-vllm-server: build $(VLLM_HOME)/.linked $(VLLM_HOME)/model/.downloaded
 
 test-vllm-recordings: $(VLLM_HOME)/model/.downloaded
 	RADIXLIB_TEST_MODEL=$(VLLM_HOME)/model $(call VLLM_PYTHON) $(VLLM_PYTEST) $(VLLM_TESTS)/test_real_recordings.py $(ARGS)
+
+test-vllm-predictions: build $(VLLM_HOME)/.linked $(VLLM_HOME)/model/.downloaded
+	RADIXLIB_TEST_MODEL=$(VLLM_HOME)/model $(call VLLM_PYTHON) $(VLLM_PYTEST) --capture=no $(VLLM_TESTS)/test_real_predictions.py
 
 # One release's real scheduler, with a fake worker that checks every page that it reads.
 $(addprefix test-vllm-scheduler-,$(VLLM_RELEASES)): test-vllm-scheduler-%: build $(VLLM_HOME)/.linked
@@ -118,7 +121,7 @@ $(SGLANG_VENV)/sglang-%: | $(SGLANG_VENV)/.installed
 
 test-sglang: sglang $(SGLANG_VENV)/.model ## the plug-in in real SGLang engines, and under two releases' schedulers
 	$(MAKE) --jobs 2 --output-sync test-sglang-server test-sglang-scheduler test-sglang-models test-sglang-oldest \
-		test-sglang-recordings
+		test-sglang-recordings test-sglang-predictions
 
 test-sglang-scheduler: sglang $(SGLANG_VENV)/.model
 	$(SGLANG_PYTEST) $(SGLANG_TESTS) --ignore-glob '*/test_real_*' $(ARGS)
@@ -128,6 +131,12 @@ test-sglang-oldest: sglang $(SGLANG_VENV)/sglang-$(SGLANG_OLDEST)
 
 test-sglang-recordings: sglang $(SGLANG_VENV)/.model
 	$(SGLANG_PYTEST) $(SGLANG_TESTS)/test_real_recordings.py $(ARGS)
+
+test-sglang-predictions: sglang $(SGLANG_VENV)/.model
+	$(SGLANG_PYTEST) --capture=no $(SGLANG_TESTS)/test_real_predictions.py
+
+test-predictions: ## that `radixlib serve` knows both real engines' hits, over 1,000 turns
+	RADIXLIB_TEST_CHATS=300 $(MAKE) --jobs 2 --output-sync test-vllm-predictions test-sglang-predictions
 
 test-sglang-models: sglang
 	$(SGLANG_PYTEST) $(SGLANG_TESTS)/test_real_hybrid_models.py $(ARGS)
@@ -192,4 +201,4 @@ engine-check: build $(ENGINE_VENV)/.installed ## the example engines against Tra
 
 .PHONY: test-vllm test-vllm-server test-vllm-models test-vllm-upstream sglang test-sglang test-sglang-scheduler test-sglang-server \
 	test-sglang-models test-sglang-oldest test-sglang-recordings test-vllm-recordings \
-	test-serve test-llama-cpp test-gateway test-serve-soak test-litellm test-ray engine engine-check
+	test-predictions test-vllm-predictions test-sglang-predictions test-serve test-llama-cpp test-gateway test-serve-soak test-litellm test-ray engine engine-check

@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -15,7 +16,8 @@ from benchmarks.harness.rows import in_new_process
 from benchmarks.harness.workloads import CACHE_CAPACITY, cache_workload
 from benchmarks.router.routes import make_router
 from radixlib import CacheManager, EventIndex, Router
-from radixlib.events import BlockRemoved, BlockStored
+from radixlib.events import AllBlocksCleared, BlockRemoved, BlockStored, EventsMissed
+from tests.support.routing.chats import Chats, Engine
 
 # Over the second half of a run. In a million steps, a leak of three bytes a step is more than this.
 ALLOWED_GROWTH = 1_000_000
@@ -130,6 +132,29 @@ def event_namespaces() -> Steps:
         yield index.apply("worker", [stored, BlockRemoved([step - 10_000])])
 
 
+def tagged_chats() -> Steps:
+    """Two replicas follow two engines. Now and then events are lost, an engine restarts, or a tag never comes back."""
+    ticks, rng = itertools.count(), random.Random(0)
+    engines = {"a": Engine(capacity=50_000), "b": Engine(capacity=50_000, block_size=64, stores_at_once=True)}
+    replicas = [Router("kv_cost", clock=lambda: next(ticks) / 100, replica=name) for name in "xy"]
+    for replica, (url, engine) in itertools.product(replicas, engines.items()):
+        replica.add_worker(url, capacity=engine.capacity)
+        replica.apply_events(url, [EventsMissed()])
+    for seed in itertools.count():
+        for name, prompt, answer in Chats(seed, open_chats=60).turns(2000):
+            own, peer = rng.sample(replicas, 2)
+            with own.route(prompt, session_id=str(name) if name % 3 else None) as route:
+                url, fate = route.worker.url, rng.random()
+                *_, early, late = engines[url].answer(prompt, answer, route.tag if fate < 0.9 else f"foreign {fate}")
+                events = [EventsMissed()] if fate < 0.001 else early + late
+                if 0.001 <= fate < 0.0015:
+                    engines[url].restart()
+                    events = [AllBlocksCleared()]
+                for replica in replicas:
+                    replica.apply_events(url, events)
+            yield peer.apply_updates(own.take_updates())
+
+
 class Soak(NamedTuple):
     start: Callable[[], Steps]
     label: str
@@ -153,6 +178,7 @@ SOAKS = {
         Soak(model_pools, "Router: a model's pool added and another removed", 100_000),
         Soak(orphans, "Event index: a block with an unknown parent", 1_000_000),
         Soak(event_namespaces, "Event index: a namespace stored and another removed", 1_000_000),
+        Soak(tagged_chats, "Replicas: a chat linked to its blocks, with lost events and restarts", 60_000),
     )
 }
 

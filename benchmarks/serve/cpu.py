@@ -17,7 +17,8 @@ from statistics import median
 from benchmarks.harness import report
 from benchmarks.harness.measure import machine
 from benchmarks.serve.lockstep import Workers, chat_request, finish, next_tokens
-from benchmarks.serve.proxies import NAMES, Proxy, started
+from benchmarks.serve.proxies import NAMES, WITH_EVENTS, Proxy, started
+from benchmarks.serve.publishing import PublishingWorkers
 from tests.support.serve.routers import OURS, SGLANG_ROUTER
 
 WORKERS, CLIENTS, STREAMS = 8, 16, 200
@@ -45,10 +46,10 @@ def tiny_chat(number: int) -> bytes:
 class Streams:
     """They are opened one at a time, which shows which socket of a worker feeds which client."""
 
-    def __init__(self, proxy: Proxy, workers: Workers, requests: Sequence[bytes]) -> None:
+    def __init__(self, proxy: Proxy, requests: Sequence[bytes]) -> None:
         self.proxy, self.clients, self.answers = proxy, [proxy.connect() for _ in requests], []
         for client, request in zip(self.clients, requests, strict=True):
-            self.answers += workers.begin([client], [request])
+            self.answers += proxy.workers.begin([client], [request])
 
     def chunk_cost(self, at_once: int, bursts: int) -> float:
         before = self.proxy.cpu_seconds()
@@ -62,22 +63,22 @@ class Streams:
             client.close()
 
 
-def request_cost(proxy: Proxy, workers: Workers, chat: Callable[[int], bytes], round_number: int) -> float:
+def request_cost(proxy: Proxy, chat: Callable[[int], bytes], round_number: int) -> float:
     """An answer is two writes: up to its first token, and its end. The first batch only opens connections."""
     numbers, times = iter(range(round_number * (BATCHES + 1) * CLIENTS, 2**31)), []
     with ExitStack() as stack:
         clients = [stack.enter_context(proxy.connect()) for _ in range(CLIENTS)]
         for requests in [[chat(next(numbers)) for _ in clients] for _ in range(BATCHES + 1)]:
-            finish(clients, workers.begin(clients, requests))
+            finish(clients, proxy.workers.begin(clients, requests))
             times.append(proxy.cpu_seconds())
     return 1e6 * (times[-1] - times[0]) / (BATCHES * CLIENTS)
 
 
-def stream_memory(proxy: Proxy, workers: Workers) -> float:
+def stream_memory(proxy: Proxy) -> float:
     """Of a new process, which has no freed memory to draw on. The first streams fill its index and its buffers."""
-    first = Streams(proxy, workers, [*map(long_chat, range(STREAMS))])
+    first = Streams(proxy, [*map(long_chat, range(STREAMS))])
     before = proxy.resident_bytes()
-    more = Streams(proxy, workers, [*map(long_chat, range(STREAMS, 4 * STREAMS))])
+    more = Streams(proxy, [*map(long_chat, range(STREAMS, 4 * STREAMS))])
     grown = proxy.resident_bytes() - before
     first.close()
     more.close()
@@ -87,14 +88,17 @@ def stream_memory(proxy: Proxy, workers: Workers) -> float:
 def measure(names: Sequence[str], costs: dict[str, dict[str, list[float]]]) -> None:
     with ExitStack() as stack:
         workers = stack.enter_context(Workers(WORKERS))
-        proxies = [stack.enter_context(started(name, workers)) for name in names]
+        publishing = stack.enter_context(PublishingWorkers(WORKERS))
+        proxies = [stack.enter_context(started(name, publishing if name == WITH_EVENTS else workers)) for name in names]
         for proxy in proxies:
-            costs[MEMORY][proxy.name].append(stream_memory(proxy, workers))
+            costs[MEMORY][proxy.name].append(stream_memory(proxy))
         for number in range(ROUNDS):
             for label, chat in (LONG, long_chat), (TINY, tiny_chat):
                 for proxy in proxies[:: 1 if number % 2 else -1]:
-                    costs[label][proxy.name].append(request_cost(proxy, workers, chat, number + 10))
-        streams = [Streams(proxy, workers, [*map(tiny_chat, range(STREAMS))]) for proxy in proxies]
+                    costs[label][proxy.name].append(request_cost(proxy, chat, number + 10))
+        if any(proxy.name == WITH_EVENTS and proxy.linked_routes() < 4 * STREAMS for proxy in proxies):
+            raise RuntimeError("the events were not linked to the chats")
+        streams = [Streams(proxy, [*map(tiny_chat, range(STREAMS))]) for proxy in proxies]
         for number in range(ROUNDS):
             for label, at_once, bursts in (BUSY_CHUNK, STREAMS, BURSTS), (LONE_CHUNK, 1, 2):
                 for each in streams[:: 1 if number % 2 else -1]:

@@ -44,10 +44,11 @@ def without_delay(connection: socket.socket) -> socket.socket:
 
 
 class Incoming:
-    """A proxy's connection to a worker. It answers for pages, and adds its socket to `chats` at each chat."""
+    """A proxy's connection to a worker. It answers for pages, and hands each chat to `workers`."""
 
-    def __init__(self, connection: socket.socket, chats: list[socket.socket]) -> None:
-        self.connection, self.chats, self.parser, self.path = connection, chats, httptools.HttpRequestParser(self), ""
+    def __init__(self, connection: socket.socket, workers: "Workers") -> None:
+        self.connection, self.workers, self.parser = connection, workers, httptools.HttpRequestParser(self)
+        self.address, self.path, self.start = "{}:{}".format(*connection.getsockname()), "", b""
 
     def read(self) -> bool:
         with suppress(ConnectionError, httptools.HttpParserError, httptools.HttpParserUpgrade):  # gateways try gRPC too
@@ -56,15 +57,19 @@ class Incoming:
         return False
 
     def on_url(self, target: bytes) -> None:
-        self.path = target.decode().partition("?")[0]
+        self.path, self.start = target.decode().partition("?")[0], b""
+
+    def on_body(self, piece: bytes) -> None:
+        self.start = self.start or piece[:200]
 
     def on_message_complete(self) -> None:
         if self.path == PATH:
-            self.chats.append(self.connection)
-            return
-        status, page = 200 if self.path in PAGES else 404, json.dumps(PAGES.get(self.path, {}))
-        head = f"HTTP/1.1 {status} \r\nContent-Type: application/json\r\nContent-Length: {len(page)}\r\n\r\n"
-        self.connection.sendall((head + page).encode())
+            self.workers.chats.append(self.connection)
+            return self.workers.begin_chat(self.address, self.start)
+        page = self.workers.page(self.address, self.path)
+        status, body = 404 if page is None else 200, json.dumps(page or {})
+        head = f"HTTP/1.1 {status} \r\nContent-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
+        self.connection.sendall((head + body).encode())
 
 
 class Workers(ExitStack):
@@ -79,6 +84,12 @@ class Workers(ExitStack):
             self.selector.register(self.enter_context(listener), selectors.EVENT_READ)
         self.addresses = [f"127.0.0.1:{listener.getsockname()[1]}" for listener in listeners]
 
+    def page(self, address: str, path: str) -> object:
+        return PAGES.get(path)
+
+    def begin_chat(self, address: str, start: bytes) -> None:
+        """`start` is that of its body."""
+
     def serve(self, seconds: float, chats: float = 1) -> None:
         """For so long, or until so many chats wait for their answers."""
         end = time.monotonic() + seconds
@@ -86,7 +97,7 @@ class Workers(ExitStack):
             for key, _ in self.selector.select(left):
                 if key.data is None:
                     connection = self.enter_context(without_delay(key.fileobj.accept()[0]))
-                    self.selector.register(connection, selectors.EVENT_READ, Incoming(connection, self.chats))
+                    self.selector.register(connection, selectors.EVENT_READ, Incoming(connection, self))
                 elif not key.data.read():
                     self.selector.unregister(key.fileobj).fileobj.close()
 

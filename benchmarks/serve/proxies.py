@@ -1,11 +1,13 @@
 """The proxies that `cpu.py` compares, each as a process in front of the lock-step workers."""
 
+import json
 import os
 import select
 import signal
 import socket
 import subprocess
 import time
+import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,7 +18,8 @@ from tests.support.serve.process import free_port
 from tests.support.serve.routers import COMMANDS, GATEWAY_PYTHON, OURS, ROOT, SGLANG_ROUTER, SMG
 
 NO_RELAY, VLLM_ROUTER, NGINX = f"{OURS}, no relay", "vllm-router 0.1.17", "nginx"
-NAMES = [OURS, NO_RELAY, SGLANG_ROUTER, SMG, VLLM_ROUTER, NGINX]
+WITH_EVENTS = f"{OURS}, following events"
+NAMES = [OURS, WITH_EVENTS, NO_RELAY, SGLANG_ROUTER, SMG, VLLM_ROUTER, NGINX]
 NGINX_PROGRAM = os.environ.get("RADIXLIB_NGINX") or str(ROOT / ".venv-nginx/sbin/nginx")
 NGINX_CONFIG = """user {user} {group}; daemon off; master_process off; pid pid; events {{ worker_connections 8192; }}
 http {{
@@ -42,15 +45,15 @@ def command_for(name: str, workers: Workers, port: int, folder: Path) -> list[st
     flags = ["--worker-urls", *(f"http://{address}" for address in workers.addresses)]
     flags += f"--host 127.0.0.1 --port {port} --log-level error".split()
     flags += ["--health-check-interval-secs", "3600"] if name == VLLM_ROUTER else ["--disable-health-check"]
-    if name in (OURS, NO_RELAY):
+    if name.startswith(OURS):
         return [*COMMANDS[OURS], *flags, "--load-monitor-interval", "3600", *["--relay-threads=0"] * (name == NO_RELAY)]
     flags += f"--prometheus-host 127.0.0.1 --prometheus-port {free_port()} --worker-startup-check-interval 1".split()
     return [*COMMANDS.get(name, [GATEWAY_PYTHON, "-m", "vllm_router.launch_router"]), *flags, "--policy", "cache_aware"]
 
 
 class Proxy:
-    def __init__(self, name: str, pid: int, port: int) -> None:
-        self.name, self.pid, self.port = name, pid, port
+    def __init__(self, name: str, pid: int, port: int, workers: Workers) -> None:
+        self.name, self.pid, self.port, self.workers = name, pid, port, workers
 
     def connect(self) -> socket.socket:
         return without_delay(socket.create_connection(("127.0.0.1", self.port)))
@@ -62,7 +65,12 @@ class Proxy:
     def resident_bytes(self) -> int:
         return int(Path(f"/proc/{self.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
-    def passes_a_chat(self, workers: Workers) -> bool:
+    def linked_routes(self) -> int:
+        with urllib.request.urlopen(f"http://127.0.0.1:{self.port}/workers") as reply:
+            return sum(worker["linked_routes"] for worker in json.load(reply)["workers"])
+
+    def passes_a_chat(self) -> bool:
+        workers = self.workers
         with suppress(ConnectionError), self.connect() as client:
             client.sendall(chat_request(["Are you there?"]))
             while not (workers.chats or select.select([client], [], [], 0)[0]):
@@ -81,8 +89,8 @@ def started(name: str, workers: Workers) -> Iterator[Proxy]:
         command = command_for(name, workers, port, Path(folder))
         process = subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL, start_new_session=True)
         try:
-            proxy, end = Proxy(name, process.pid, port), time.monotonic() + PATIENCE
-            while not proxy.passes_a_chat(workers):
+            proxy, end = Proxy(name, process.pid, port, workers), time.monotonic() + PATIENCE
+            while not proxy.passes_a_chat():
                 if process.poll() is not None or time.monotonic() > end:
                     raise RuntimeError(f"{name} did not start")
                 workers.serve(0.2)

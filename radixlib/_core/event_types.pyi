@@ -28,7 +28,8 @@ class BlockStored(BlockEvent):
 
     A hash is a 64-bit int, signed or not, or bytes. `token_ids` may be empty for a further copy of known blocks.
     `namespace` counts only at the root: later blocks take their parent's. `full_attention` says whether the layers
-    of `group` keep every block of a prefix, as sliding-window and recurrent layers do not.
+    of `group` keep every block of a prefix, as sliding-window and recurrent layers do not. `session_id` is
+    that of the request which stored them.
     """
     def __new__(
         cls,
@@ -69,7 +70,7 @@ class AllBlocksCleared(KVEvent):
 
 @final
 class EventsMissed(KVEvent):
-    """x"""
+    """A subscriber's own word that it may have missed events, so that the engine may hold anything or nothing."""
 
 def rebuild(kind: type[KVEvent], fields: dict[str, Any]) -> KVEvent: ...
 def check_events(events: Iterable[KVEvent]) -> list[KVEvent]: ...

@@ -50,7 +50,9 @@ class Ticket:
         "waited",
     )
 
-    def __init__(self, queue: "RouteQueue", request: dict[str, Any], turn: Turn, tag: Any, for_route: dict[str, Any]) -> None:
+    def __init__(
+        self, queue: "RouteQueue", request: dict[str, Any], turn: Turn, tag: Any, for_route: dict[str, Any]
+    ) -> None:
         self.tag = tag
         """Whatever the caller gave to `put`."""
         self.route: Route | None = None

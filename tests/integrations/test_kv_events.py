@@ -262,3 +262,11 @@ def test_a_missing_extra_says_how_to_install_it(module, missing, extra):
 def test_a_batch_that_no_reader_would_take_is_not_written():
     with pytest.raises(EventError, match="over the limit of 1,048,576"):
         encode_batch([AllBlocksCleared()] * (2**20 + 1))
+
+
+@pytest.mark.parametrize(("sent", "read"), [("chat-1", "chat-1"), (None, None), (7, None), (["a"], None)])
+def test_a_session_id_is_read_if_it_is_text(sent, read):
+    event = {"type": "BlockStored", "block_hashes": [1], "parent_block_hash": None, "token_ids": [5], "block_size": 1}
+    (stored,) = decode_batch(msgspec.msgpack.encode([1.0, [event | {"session_id": sent}]])).events
+    assert stored.session_id == read
+    assert decode_batch(encode_batch([stored])).events == [stored]

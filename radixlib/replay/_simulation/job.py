@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from radixlib import events
+from radixlib.replay._common.turns import NONE, turns_of
 from radixlib.replay.trace import Trace
 
 KVEvent: TypeAlias = events.KVEvent
 
-CHARS_PER_TOKEN = 4  # of `spell_text`
 _LARGEST_ID = 2**31 - 1
 
 
@@ -43,8 +43,12 @@ def spell_prompt(trace: Trace, index: int) -> NDArray[np.int32]:
 
 
 def spell_text(trace: Trace, index: int) -> str:
-    """The same as text, with a character for each byte of a token."""
-    return spell_prompt(trace, index).tobytes().decode("latin-1")
+    """The same as text, a character for each byte of a token. As in a chat, the next turn begins with all of it."""
+    tokens, sequel = spell_prompt(trace, index), turns_of(trace).sequels.item(index)
+    whole = len(trace._key(index)) - 1
+    if sequel != NONE and whole < len(trace._key(sequel)):
+        tokens[whole * trace.block_size :] = trace._key(sequel)[whole]
+    return tokens.tobytes().decode("latin-1")
 
 
 def spell_event(event: KVEvent, block_size: int, tag: str | None) -> KVEvent:

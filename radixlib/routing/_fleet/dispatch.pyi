@@ -33,8 +33,9 @@ class Dispatcher:
         `routing_key` is for the policies that keep a key on one worker. `exclude` holds workers to pass over, and
         `worker` pins the route to one, whatever its health. `adapter` prefers the workers that have it loaded, and is
         the namespace unless one is given. `retry_of` is the ended route of this request's last attempt: the workers
-        at fault so far are passed over. `streamed=False` says that no first token will be reported. Raises
-        `NoWorkerError` if a pool has no eligible worker.
+        at fault so far are passed over. `streamed=False` says that no first token will be reported. `session_id`
+        is the one that the request has of its own, if any: see `Route.tag`. Raises `NoWorkerError` if a pool has no
+        eligible worker.
         """
     def _explain(
         self, prompt: object, model: object, namespace: object, routing_key: object, exclude: object, adapter: object

@@ -269,10 +269,10 @@ cdef class Pool:
             digest = digest_tag(request.session_id)
         except MemoryError:
             return
-        request.text = TextFacts(0, 0, charge.tokens, charge.tokens - charge.uncached, 0, 0, 0)
+        request.text = TextFacts(0, 0, charge.tokens, charge.tokens - charge.uncached, 0, 0, 0, 0)
         if not self.index.tagged.describe(worker.slot, request.prompt.text, &request.text):
             return
-        if not self.index.tagged.open(worker.slot, digest, request.text, charge.placement, self.guard.now):
+        if not self.index.tagged.open(worker.slot, digest, request.text, charge.placement, self.guard.now, False):
             return
         charge.tag = digest
 

@@ -11,6 +11,9 @@ class Route(Deferred):
     The two are the same worker unless the pools are split. Use it in a `with` block, or end it with `release`, `fail`,
     `suspect`, `busy` or `cancel`: the first of them counts, and the rest do nothing. A route that is dropped gives
     its load back too.
+
+    `tag` is the session id to send to `worker`, so that its KV events tell which blocks this text became. It is None
+    unless the prompt is a text of at least a block, and the worker's events are followed.
     """
     def __reduce__(self) -> NoReturn: ...
     def __enter__(self) -> Self: ...
@@ -46,9 +49,12 @@ class Route(Deferred):
         A route is abandoned if it was dropped, or its `with` block was left by an exception.
         """
     def first_token(self, cached_tokens: int | None = None, *, prompt_tokens: int | None = None) -> None:
-        """The prefill is done. `cached_tokens` is the engine's own hit count, if known. Only the first call counts."""
+        """The prefill is done. The arguments are the engine's own counts, if known. Only the first call counts.
+
+        From `prompt_tokens`, the router learns how many characters make a token.
+        """
     def release(self, cached_tokens: int | None = None, *, prompt_tokens: int | None = None) -> None:
-        """The request was answered. `cached_tokens` is for engines that give their hit count only at the end."""
+        """The request was answered. The arguments are for engines that give their counts only at the end."""
     def fail(self, worker: Worker | str | None = None) -> None:
         """Blame `worker` (a worker of this route or its URL; by default `self.worker`), and release.
 

@@ -22,7 +22,9 @@ cdef enum Copies:
 
 cdef struct AnnouncedWorker:
     BlockTable table
-    BlockTable strays       # tagged blocks whose parent's place is not known, each with its copies as its `index`
+    # Tagged blocks that follow an unknown one. `index` has the copies, and `run` 1 plus a guess of the tokens up to
+    # the block's end, where there is one.
+    BlockTable strays
     uint32_t lifetime       # how often it was removed; runs of earlier lifetimes only wait to be freed
     bint counts_copies      # an event has shown that its engine does
     int64_t gpu_tokens
@@ -68,10 +70,12 @@ cdef class AnnouncedIndex:
     # Its number may be used again at once. Of a large worker's runs, most are freed by later calls.
     cdef void remove_worker(self, int32_t worker) noexcept
     cdef void free_forgotten(self) noexcept
+    # The worker's block that ends after `tokens` on the way to `block_hash`, or that one itself if it is not known.
+    cdef uint64_t ancestor_of(self, int32_t worker, uint64_t block_hash, int64_t tokens) noexcept
     cdef dict stats(self)
     cdef int check(self) except -1
 
-    # The next four are for a worker whose events have been applied.
+    # The rest are for a worker whose events have been applied.
 
     cdef inline uint32_t lifetime_of(self, int32_t worker) noexcept:
         return self.holders[worker].lifetime
@@ -92,6 +96,16 @@ cdef class AnnouncedIndex:
             return -1
         cdef const BlockPlace* place = table_bucket(&self.holders[worker].table, block_hash)
         return depth_after(&self.runs.records[place.run], place.index) if place.run != NO_RUN else -1
+
+    cdef inline int64_t guessed_end(self, int32_t worker, uint64_t block_hash) noexcept:
+        """Of a stray, or -1."""
+        cdef const BlockTable* strays = &self.holders[worker].strays
+        return (max(table_bucket(strays, block_hash).run - 1, 0) or -1) if strays.size else -1
+
+    cdef inline void guess_end(self, int32_t worker, uint64_t block_hash, int64_t tokens) noexcept:
+        cdef BlockPlace* place
+        if self.holders[worker].strays.size and (place := table_bucket(&self.holders[worker].strays, block_hash)).run:
+            place.run = 1 + min(tokens, 1 << 30)
 
     cdef inline bint has_whole_prefixes(self, int32_t worker, BlockStored event) noexcept:
         """Whether the event is of the group that is followed, and that group keeps every block."""

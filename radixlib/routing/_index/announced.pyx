@@ -101,6 +101,25 @@ cdef class AnnouncedIndex:
         while self.forgotten_blocks:
             sweep(self)
 
+    cdef uint64_t ancestor_of(self, int32_t worker, uint64_t block_hash, int64_t tokens) noexcept:
+        if not 0 < tokens <= self.start_of(worker, block_hash):
+            return block_hash
+        cdef const BlockRun* run = &self.runs.records[table_bucket(&self.holders[worker].table, block_hash).run]
+        cdef NodeId node = run.tip
+        cdef const Span* listed
+        cdef size_t i
+        if tokens > run.start:
+            return hash_of(&blocks_of(run)[max(0, (tokens - run.start) // run.block_size - 1)])
+        while self.runs.tree.at(node).depth - self.runs.tree.at(node).length >= tokens:
+            node = self.runs.tree.at(node).parent
+        listed = self.runs.listed_at(node)
+        for i in range(listed.length):
+            run = &self.runs.records[listed.data[i]]
+            if run.worker == worker and run.lifetime == self.holders[worker].lifetime:
+                if depth_after(run, 1) <= tokens <= depth_after(run, block_count(run)):
+                    return hash_of(&blocks_of(run)[(tokens - run.start) // run.block_size - 1])
+        return block_hash
+
     cdef dict stats(self):
         self.free_forgotten()
         cdef dict stats = self.counts

@@ -12,6 +12,7 @@ cdef struct TextFacts:
     int64_t tokens       # as the router expects them
     int64_t hit          # the same
     int64_t linked_hit   # of that, what links vouch for
+    int64_t linked_blocks  # of text, that those links cover
     int64_t answer_from  # the end of an earlier prompt that this one goes on from, in tokens
     int64_t answer_size  # the tokens of that one's answer that this one could hit
 
@@ -41,17 +42,22 @@ cdef class Chain:
     # From the events.
     cdef bytearray hashes
     cdef list event_ends    # the number of blocks after each event
+    cdef Py_ssize_t stored_at_close
     cdef Py_ssize_t events_before_token  # -1 if the time of its first token is not known
     cdef uint64_t parent
     cdef bint has_parent
     cdef int64_t start      # the tokens before its first block, or -1 if the parent's place is not known
+    cdef int64_t guessed_start  # for the latter, from an earlier chain's guess; or -1
     cdef int64_t block_size
 
     # Where the stored blocks begin and the prompt ends, in tokens.
     cdef (int64_t, int64_t) extent(self) noexcept
 
     cdef inline bint knows_start(self) noexcept:
-        return self.start >= 0 or self.cached_tokens >= 0
+        return max(self.start, self.guessed_start, self.cached_tokens) >= 0
+
+    cdef inline double tokens_in_text_block(self) noexcept:
+        return self.text_block * self.text.tokens / <double>self.text.length
 
     cdef inline Py_ssize_t stored(self) noexcept:
         return len(self.hashes) // 8
@@ -67,7 +73,7 @@ cdef class Chains:
     cdef object idle  # a deque, oldest first
 
     cdef Chain find(self, int32_t worker, uint64_t tag)
-    cdef Chain open(self, int32_t worker, uint64_t tag, uint32_t lifetime, double now)
+    cdef Chain open(self, int32_t worker, uint64_t tag, uint32_t lifetime, double now, bint is_peers)
     cdef void close(self, Chain chain, double now) noexcept
     # Its routes will not close them.
     cdef int remove_worker(self, int32_t worker) except -1

@@ -19,12 +19,12 @@ cdef Py_ssize_t MAX_BLOCKS = 1 << 21
 cdef class Chain:
     def __cinit__(self):
         self.hashes, self.event_ends = bytearray(), []
-        self.prompt_tokens = self.cached_tokens = self.events_before_token = self.start = -1
+        self.prompt_tokens = self.cached_tokens = self.events_before_token = self.start = self.guessed_start = -1
 
     cdef (int64_t, int64_t) extent(self) noexcept:
         cdef int64_t size = self.block_size, start = self.start, end = self.prompt_tokens
-        if start < 0 <= self.cached_tokens:
-            start = self.cached_tokens // size * size
+        if start < 0:
+            start = self.guessed_start if self.cached_tokens < 0 else self.cached_tokens // size * size
         cdef int64_t expected = self.text.tokens if end < 0 else end
         cdef int64_t own = size * prompt_blocks(self, expected - (self.text.hit if start < 0 else start))
         if start < 0:
@@ -61,21 +61,23 @@ cdef class Chains:
     cdef Chain find(self, int32_t worker, uint64_t tag):
         return self.by_key.get(key_of(worker, tag))
 
-    cdef Chain open(self, int32_t worker, uint64_t tag, uint32_t lifetime, double now):
-        forget_idle(self, now)
-        cdef Chain chain = self.find(worker, tag)
+    cdef Chain open(self, int32_t worker, uint64_t tag, uint32_t lifetime, double now, bint is_peers):
+        cdef Chain chain = self.find(worker, tag), earlier
         if chain is None:
             chain = begin(self, worker, tag, lifetime)
         elif chain.open_routes:
             chain.is_spoilt = True
         elif chain.digests is not None:
-            chain = begin(self, worker, tag, lifetime)
+            earlier, chain = chain, begin(self, worker, tag, lifetime)
             chain.may_restart = True
+            if is_peers:
+                take_early_blocks(earlier, chain)
         chain.open_routes += 1
+        forget_idle(self, now)
         return chain
 
     cdef void close(self, Chain chain, double now) noexcept:
-        chain.open_routes -= 1
+        chain.open_routes, chain.stored_at_close = chain.open_routes - 1, chain.stored()
         if not chain.open_routes:
             leave_idle(self, chain, now)
 
@@ -96,9 +98,10 @@ cdef class Chains:
         if chain is None or chain.stored() + event.count > MAX_BLOCKS:
             return None
         if not goes_on(chain, event):
-            if not chain.may_restart or chain.is_prefilled:
+            if not (skips_ahead(chain, start) or (chain.may_restart and not chain.is_prefilled)):
                 return None  # a further sample, a further prompt of a batch, or a second try after preemption
-            chain.hashes, chain.event_ends, chain.may_restart = bytearray(), [], False
+            chain.events_before_token = min(chain.events_before_token, 0)
+            chain.hashes, chain.event_ends, chain.may_restart, chain.stored_at_close = bytearray(), [], False, 0
         if not chain.stored():
             chain.parent, chain.has_parent, chain.start = event.parent, event.has_parent, start
             chain.block_size = event.block_size
@@ -123,11 +126,29 @@ cdef inline bint goes_on(Chain chain, BlockStored event) noexcept:
     )
 
 
+cdef inline bint skips_ahead(Chain chain, int64_t start) noexcept:
+    """Whether an event at `start` goes on within the prompt, after blocks that a request with the same text stored."""
+    if chain.start < 0 or start <= chain.start + chain.stored() * chain.block_size:
+        return False
+    return chain.digests is None or start < chain.text.tokens
+
+
 cdef Chain begin(Chains chains, int32_t worker, uint64_t tag, uint32_t lifetime):
     cdef Chain chain = Chain()
     chain.key, chain.worker, chain.lifetime = key_of(worker, tag), worker, lifetime
     chains.by_key[chain.key] = chain
     return chain
+
+
+cdef int take_early_blocks(Chain earlier, Chain chain) except -1:
+    """What was stored since the session's earlier turn ended may be this turn's."""
+    cdef Py_ssize_t first = earlier.stored_at_close
+    if 0 < first < earlier.stored():
+        chain.hashes = earlier.hashes[8 * first:]
+        chain.event_ends = [end - first for end in earlier.event_ends if end > first]
+        chain.parent, chain.has_parent, chain.block_size = earlier.hash_at(first - 1), True, earlier.block_size
+        chain.start = earlier.start + first * earlier.block_size if earlier.start >= 0 else -1
+    return 0
 
 
 cdef void leave_idle(Chains chains, Chain chain, double now) noexcept:
@@ -138,7 +159,7 @@ cdef void leave_idle(Chains chains, Chain chain, double now) noexcept:
         forget(chains, chain)
 
 
-cdef int forget_idle(Chains chains, double now) except -1:
+cdef void forget_idle(Chains chains, double now) noexcept:
     """A few at a time. That keeps up, since each call comes with at most two more."""
     cdef Chain oldest
     for _ in range(16):
@@ -150,7 +171,6 @@ cdef int forget_idle(Chains chains, double now) except -1:
         chains.idle.popleft()
         if not oldest.open_routes:
             forget(chains, oldest)
-    return 0
 
 
 cdef void forget(Chains chains, Chain chain) noexcept:

@@ -81,6 +81,7 @@ cdef class Links:
 
     cdef void describe(self, int32_t worker, TextFacts* facts) noexcept:
         facts.linked_hit = max(self.matches.lengths[worker], self.in_memory.lengths[worker])
+        facts.linked_blocks = self.depths.lengths[worker] // WORDS
         facts.answer_from, facts.answer_size = self.answers_from.lengths[worker], self.answer_sizes.lengths[worker]
 
     cdef int link(self, Chain chain, int64_t start, int64_t prompt_tokens) except -1:
@@ -133,6 +134,15 @@ cdef inline uint64_t hash_before(Chain chain, int64_t tokens) noexcept:
     if tokens >= chain.block_size:
         return chain.hash_at(tokens // chain.block_size - 1)
     return chain.parent if chain.has_parent else NO_BLOCK
+
+
+cdef uint64_t hash_for_link(Links links, Chain chain, int64_t tokens, int64_t start) noexcept:
+    """A hit may end a few tokens into what only some prompts share. So a link within it keeps clear of its end."""
+    if tokens >= start + chain.block_size or not chain.has_parent:
+        return hash_before(chain, tokens - start)
+    cdef int64_t clear = start - llround(chain.tokens_in_text_block())
+    tokens = max(1, min(tokens, clear) // chain.block_size) * chain.block_size
+    return links.announced.ancestor_of(chain.worker, chain.parent, tokens)
 
 
 cdef inline bint holds(Links links, const BlockRun* run, uint64_t block_hash, uint32_t tiers) noexcept:
@@ -270,18 +280,19 @@ cdef Knot learn_from_hit(Links links, RunId number, Py_ssize_t kept, Chain chain
     cdef uint64_t block_hash = hash_of(link)
     if not chain.knows_start() or (<const char*>&block_hash)[:8] in chain.hashes:  # it was evicted, and is back
         return knot
-    if start > (knot.tokens + chain.block_size) * 2:  # it has hit a prompt that was never linked
+    cdef double expected = max(knot.tokens, (knot.place + 1) * chain.tokens_in_text_block())
+    if start > 2 * (expected + chain.block_size):  # it has hit a prompt that was never linked
         return knot
+    block_hash = hash_for_link(links, chain, start, start)
     if knot.tokens >= start + chain.block_size:
-        lower_links(links, chain, start)
-    link.copies = link.copies & BORROWED | OBSERVED | min(start, <int64_t>TOKENS)
+        lower_links(links, chain, block_hash, start)
+    link[0] = Block(<uint32_t>block_hash, block_hash >> 32, BORROWED | OBSERVED | min(start, <int64_t>TOKENS))
     return Knot(knot.place + 0.5, start + chain.block_size / 2)
 
 
-cdef void lower_links(Links links, Chain chain, int64_t start) noexcept:
+cdef void lower_links(Links links, Chain chain, uint64_t shared, int64_t start) noexcept:
     """All along the chain's text, to its hit."""
     cdef Walk walk = Walk(ROOT, 0)
-    cdef uint64_t parent = hash_before(chain, 0)
     cdef const Span* listed
     cdef BlockRun* run
     cdef Py_ssize_t link
@@ -293,7 +304,7 @@ cdef void lower_links(Links links, Chain chain, int64_t start) noexcept:
             link = held_links(links, run, links_within(run, walk.depth), ANYWHERE) if run.worker == chain.worker else 0
             while link and tokens_of(run, link - 1) >= start + chain.block_size:
                 link -= 1
-                blocks_of(run)[link] = Block(<uint32_t>parent, parent >> 32, BORROWED | min(start, <int64_t>TOKENS))
+                blocks_of(run)[link] = Block(<uint32_t>shared, shared >> 32, BORROWED | min(start, <int64_t>TOKENS))
 
 
 cdef void drop_evicted(Links links, Chain chain, Py_ssize_t depth) noexcept:
@@ -324,7 +335,7 @@ cdef RunId add_links(
     cdef bytearray hashes = bytearray(8 * most)
     cdef int64_t tokens, unstored = min(start + chain.block_size * (chain.stored() + 1), <int64_t>TOKENS)
     while count < most and (tokens := llround(first_tokens + count * step)) < unstored:
-        (<uint64_t*><char*>hashes)[count] = hash_before(chain, tokens - start)
+        (<uint64_t*><char*>hashes)[count] = hash_for_link(links, chain, tokens, start)
         count += 1
     if not count:
         return run

@@ -7,7 +7,7 @@ from libc.stdint cimport INT64_MAX, uint64_t
 from radixlib._core.event_types cimport AllBlocksCleared, BlockRemoved, EventsMissed
 from radixlib._core.kernels cimport mix
 from radixlib._core.tree cimport ROOT
-from radixlib.routing._index.fading cimport fading_add, fading_value
+from radixlib.routing._index.fading cimport fading_add_text, fading_value
 from radixlib.routing._index.openings cimport locate_sealed
 from radixlib.routing._index.prompts cimport digest_namespace
 from radixlib.routing._index.sent cimport overhead_for
@@ -19,7 +19,7 @@ cdef int64_t DEFAULT_MAX_SIZE = 1 << 26
 # However large the capacities, nodes take no more bytes than this unless the policy sets a size.
 cdef int64_t MOST_OVERHEAD = 512 << 20
 # The configured characters for a token count as much as a prompt of so many tokens does.
-cdef double ASSUMED_TOKENS = 256
+cdef double ASSUMED_TOKENS = 1024
 # The learnt figure moves in steps of this share, since each step weighs every worker's text anew.
 cdef double LEAST_CHANGE = 0.02
 
@@ -111,7 +111,7 @@ cdef class PoolIndex:
         return 0
 
     cdef void count_text(self, int64_t length, int64_t tokens) noexcept:
-        fading_add(&self.counted_text, length, tokens)
+        fading_add_text(&self.counted_text, length, tokens)
 
     cdef int locate(self, Prompt prompt, object model, object namespace) except -1:
         self.announced_matches = None

@@ -32,7 +32,9 @@ cdef class TaggedPrompts:
     # Fills in the rest of `facts` for this router's own route, whose prompt was the last to be matched.
     cdef bint describe(self, int32_t slot, str characters, TextFacts* facts) noexcept
     # For the located prompt. Returns whether it was noted; only then follow it with `close`.
-    cdef bint open(self, int32_t slot, uint64_t tag, TextFacts facts, Placement placement, double now) noexcept
+    cdef bint open(
+        self, int32_t slot, uint64_t tag, TextFacts facts, Placement placement, double now, bint is_peers
+    ) noexcept
     # `is_timely` if it was heard of as it happened.
     cdef void prefilled(self, int32_t slot, uint64_t tag, bint is_timely) noexcept
     # The engine's own counts, each or -1.

@@ -5,10 +5,13 @@ from libc.string cimport memcpy
 
 from radixlib._core.event_types cimport GPU, BlockStored, hashes_of
 from radixlib.routing._index.chains cimport Chain
-from radixlib.routing._index.fading cimport fading_add
+from radixlib.routing._index.fading cimport fading_add, fading_add_text
 from radixlib.routing._index.links cimport digest_tail
 from radixlib.routing._index.openings cimport opening_digest
 from radixlib.routing._index.prompts cimport Symbols
+
+
+cdef double TOLERANCE = 1.4  # the factor by which a stretch of text may have more tokens than usual, or fewer
 
 
 @cython.final
@@ -51,12 +54,14 @@ cdef class TaggedPrompts:
             self.text.characters = None
         return True
 
-    cdef bint open(self, int32_t slot, uint64_t tag, TextFacts facts, Placement placement, double now) noexcept:
+    cdef bint open(
+        self, int32_t slot, uint64_t tag, TextFacts facts, Placement placement, double now, bint is_peers
+    ) noexcept:
         cdef Chain chain
         try:
             if not self.is_matched:
                 read_located(self)
-            chain = self.chains.open(slot, tag, self.announced.lifetime_of(slot), now)
+            chain = self.chains.open(slot, tag, self.announced.lifetime_of(slot), now, is_peers)
         except MemoryError:
             return False
         chain.digests, chain.space, chain.text_block = self.text.digests, self.text.space, self.text.block
@@ -125,11 +130,19 @@ cdef void settle(TaggedPrompts tagged, Chain chain) noexcept:
         return
     if not chain.stored():
         # It was all cached, or else its tag never reached the events. Only the first leaves its links to speak for it.
-        if chain.text.linked_hit and chain.text.tokens - chain.text.linked_hit <= least_stored(tagged, chain):
+        slack = tagged.block_sizes.get(chain.worker, 0) + chain.tokens_in_text_block()
+        if chain.text.linked_hit and chain.text.tokens - chain.text.linked_hit <= slack:
             tagged.sent.leave_to_links(chain.worker, &chain.placement)
         return
     cdef int64_t start, prompt_tokens
+    cdef Py_ssize_t i
+    if chain.start < 0:
+        chain.guessed_start = guess_start(tagged, chain)
     start, prompt_tokens = chain.extent()
+    if chain.start < 0:  # so that the prompts which go on from here agree with this one
+        tagged.announced.guess_end(chain.worker, chain.parent, start)
+        for i in range(chain.stored()):
+            tagged.announced.guess_end(chain.worker, chain.hash_at(i), start + (i + 1) * chain.block_size)
     try:
         tagged.links.link(chain, start, prompt_tokens)
         tagged.block_sizes[chain.worker] = chain.block_size
@@ -137,21 +150,26 @@ cdef void settle(TaggedPrompts tagged, Chain chain) noexcept:
     except MemoryError:
         return
     tagged.sent.leave_to_links(chain.worker, &chain.placement)
-    if not chain.has_taught and chain.is_prefilled and chain.start >= 0:
-        learn(tagged, chain, prompt_tokens)
+    if not chain.has_taught and chain.is_prefilled and chain.knows_start():
+        learn(tagged, chain, start, prompt_tokens)
     chain.has_taught = True
 
 
-cdef inline double least_stored(TaggedPrompts tagged, Chain chain) noexcept:
-    """The new tokens from which on a prompt is sure to store a block, given how well they are known."""
-    cdef double tokens_in_text_block = chain.text_block * chain.text.tokens / <double>chain.text.length
-    return tagged.block_sizes.get(chain.worker, 0) + tokens_in_text_block
+cdef int64_t guess_start(TaggedPrompts tagged, Chain chain) noexcept:
+    """The first guess rests on one prompt's length. The text that later prompts share shows if it is far off."""
+    cdef int64_t guess = tagged.announced.guessed_end(chain.worker, chain.parent)
+    cdef double shared = (chain.text.linked_blocks + 0.5) * chain.tokens_in_text_block()
+    if guess < 0 or chain.text.answer_from or not chain.text.linked_blocks:
+        return guess
+    if shared / TOLERANCE <= guess + chain.block_size and guess <= TOLERANCE * shared:
+        return guess
+    return max(1, <int64_t>shared // chain.block_size) * chain.block_size
 
 
-cdef void learn(TaggedPrompts tagged, Chain chain, int64_t prompt_tokens) noexcept:
+cdef void learn(TaggedPrompts tagged, Chain chain, int64_t start, int64_t prompt_tokens) noexcept:
     cdef int64_t size = chain.text.answer_size
     # A hit that falls short of the earlier prompt shows an eviction, and nothing of the template.
-    if size and chain.start >= chain.text.answer_from - chain.block_size:
-        fading_add(&tagged.links.answers_hit, max(0, min(chain.start - chain.text.answer_from, size)), size)
+    if size and start >= chain.text.answer_from - chain.block_size:
+        fading_add(&tagged.links.answers_hit, max(0, min(start - chain.text.answer_from, size)), size)
     if chain.prompt_tokens < 0 <= chain.events_before_token and prompt_tokens:  # the engine's own count teaches anyway
-        fading_add(tagged.chars_per_token, chain.text.length, prompt_tokens)
+        fading_add_text(tagged.chars_per_token, chain.text.length, prompt_tokens)

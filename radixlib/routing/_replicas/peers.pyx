@@ -195,9 +195,9 @@ cdef void follow_tag(Pool pool, PeerRoute route, const Tag* tag) noexcept:
         return
     if pool.index.sent.symbols.count != pool.index.sent.symbols.depth_within(tag.length, True):
         return  # the prompt was too long to be told in full
-    cdef TextFacts facts = TextFacts(tag.length, tag.tail, charge.tokens, hit, 0, 0, 0)
+    cdef TextFacts facts = TextFacts(tag.length, tag.tail, charge.tokens, hit, 0, 0, 0, 0)
     pool.index.tagged.is_matched = False
-    if pool.index.tagged.open(slot, tag.tag, facts, charge.placement, pool.guard.now):
+    if pool.index.tagged.open(slot, tag.tag, facts, charge.placement, pool.guard.now, True):
         charge.tag = tag.tag
 
 

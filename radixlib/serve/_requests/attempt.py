@@ -33,7 +33,7 @@ class Upstream(NamedTuple):
 class Answer:
     """`open` sends the request and holds the answer back until its first token, so that a retry stays unseen.
 
-    `fields` are set in the body, and `tag` is a route's. Leaving the `with` block stops a worker that is still generating.
+    `fields` are set in the body, and `tag` is a route's. Leaving the `with` block stops the worker's generation.
     """
 
     status: int
@@ -49,7 +49,9 @@ class Answer:
         self.held = bytearray()
         self.edit: Callable[[bytes], bytes] | None = None  # applied to the bytes on their way to the client
         self._connections, self._monitor = upstream.connections, upstream.monitors.get(worker.base_url)
-        self._request = request_for(worker, Facts() if self._monitor is None else self._monitor.facts, call, fields, tag)
+        self._request = request_for(
+            worker, Facts() if self._monitor is None else self._monitor.facts, call, fields, tag
+        )
         self._timeout = upstream.token_timeout * call.patience
         self._loop = asyncio.get_running_loop()
         self._chunk_due = math.inf  # the time by which the first token, or the next chunk, must come
@@ -124,7 +126,7 @@ class Answer:
         return chunk
 
     def counts(self) -> dict[str, int | None]:
-        """The engine's own, for a route. With a stored response, it counts more of a prompt than the router has seen."""
+        """The engine's own, for a route. With a stored response, it counts more than the router has seen."""
         prompt_tokens = self.watcher.prompt_tokens if self.call.stored_id is None else None
         return {"cached_tokens": self.watcher.cached_tokens, "prompt_tokens": prompt_tokens}
 

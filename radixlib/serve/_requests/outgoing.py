@@ -35,8 +35,9 @@ def request_for(
         return headers, call.data
     if call.path in FORM_PATHS:
         return headers, with_model(call.data, header(headers, "content-type"), fields["model"])
-    if body and changed.keys().isdisjoint(body):  # a copy is ten times as quick as encoding it all
-        return headers, b"%b,%b" % (msgspec.json.encode(changed)[:-1], memoryview(call.data)[call.data.index(b"{") + 1 :])
+    if body and changed.keys().isdisjoint(body):  # a copy is far quicker than encoding it all
+        rest = memoryview(call.data)[call.data.index(b"{") + 1 :]
+        return headers, b"".join([msgspec.json.encode(changed)[:-1], b",", rest])
     return headers, msgspec.json.encode(body | changed)
 
 

@@ -7,11 +7,12 @@ import pytest
 import torch
 import transformers
 
+from tests.support.processes import free_port
 from tests.support.sglang.cpu_kernels import read_windows_from_their_pool
 from tests.support.sglang.engine import Engine, Request
 from tests.support.sglang.flags import CPU_FLAGS, HOST_TIER, RADIXLIB
 from tests.support.sglang.models import DENSE, GEMMA3, GPT_OSS, QWEN3_5
-from tests.support.sglang.servers import free_port, greedy, post, server
+from tests.support.sglang.servers import greedy, post, server
 
 # isort: split
 from sglang.srt.managers import scheduler

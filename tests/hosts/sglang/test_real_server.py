@@ -10,8 +10,9 @@ import requests
 
 from radixlib import EventIndex
 from radixlib.integrations.subscriber import EventSubscriber
+from tests.support.processes import PATIENCE, wait_for
 from tests.support.sglang.flags import ADAPTIVE, CPU_FLAGS
-from tests.support.sglang.servers import DEADLINE, greedy, post, server, wait_until
+from tests.support.sglang.servers import greedy, post, server
 
 MODEL = os.environ["RADIXLIB_TEST_MODEL"]  # a folder
 POOL, PAGE = 512, 4
@@ -36,17 +37,17 @@ def run_session(url, index):
         ]
 
     def flush():
-        wait_until(lambda: requests.post(f"{url}/flush_cache", timeout=DEADLINE).ok)
+        wait_for(lambda: requests.post(f"{url}/flush_cache", timeout=PATIENCE).ok)
 
     aligned, long = text(16), text(75)
     parts = {"repeats": [*generate(aligned), *generate(aligned), *generate(aligned[:PAGE])]}
     parts["chunks"] = generate(long, length=6)
     parts["chunks"] += generate(long + parts["chunks"][0].answer + text(40)) + generate(long[:50] + text(5))
     parts["salts"] = [reply for salt in "aba" for reply in generate(aligned, cache_salt=salt)]
-    wait_until(lambda: index.match(long) == {"worker": 72} and index.match(aligned, (None, "b")) == {"worker": 16})
+    wait_for(lambda: index.match(long) == {"worker": 72} and index.match(aligned, (None, "b")) == {"worker": 16})
 
     flush()
-    wait_until(lambda: not index.match(long))
+    wait_for(lambda: not index.match(long))
     parts["flush"] = generate(aligned) + generate(aligned)
 
     aborted = text(20)
@@ -66,13 +67,13 @@ def run_session(url, index):
 
 def chat_through_gateway(url, log):
     """Two turns through `radixlib serve`, and what it then knows of the worker."""
-    arguments = ["-m", "radixlib", "serve", "--worker-urls", url, "--health-check-timeout-secs", str(DEADLINE)]
+    arguments = ["-m", "radixlib", "serve", "--worker-urls", url, "--health-check-timeout-secs", str(PATIENCE)]
     with server(arguments, "/health", log) as gateway:
 
         def worker():
-            return requests.get(f"{gateway}/workers", timeout=DEADLINE).json()["workers"][0]
+            return requests.get(f"{gateway}/workers", timeout=PATIENCE).json()["workers"][0]
 
-        wait_until(lambda: worker()["capacity"])
+        wait_for(lambda: worker()["capacity"])
         messages, usages = [], []
         for question in "Name a colour.", "And another?":
             messages.append({"role": "user", "content": question})

@@ -1,13 +1,17 @@
 """A real vLLM answers as it did when the mocks' recordings were made. Run by `make test-vllm`."""
 
+import json
 import os
 from contextlib import contextmanager
 
+from tests.support.processes import wait_for
 from tests.support.serve.recording import CHAT, COMPLETION, ENDLESS, Recorder
-from tests.support.vllm.servers import SERVER, SETTINGS, serving, wait_for
+from tests.support.vllm.servers import SERVER, SETTINGS, serving
 
 STREAMED = {"stream": True}
 COMMAND = ["-m", "tests.support.vllm.command", "serve"]
+ENDPOINTS = {"endpoint": "tcp://*:5557", "replay_endpoint": "tcp://*:5657"}
+EVENTS = ["--kv-events-config", json.dumps({"enable_kv_cache_events": True, "publisher": "zmq", **ENDPOINTS})]
 
 
 @contextmanager
@@ -20,9 +24,9 @@ def recording(recorder, log, *flags, server=SERVER):
 
 def test_vllm_answers_as_recorded(tmp_path):
     recorder = Recorder()
-    with recording(recorder, tmp_path / "log", "--max-num-seqs", "1", "--max-num-queued-reqs", "2") as client:
+    with recording(recorder, tmp_path / "log", "--max-num-seqs", "1", "--max-num-queued-reqs", "2", *EVENTS) as client:
         recorder.record_routes()
-        for page in "/health", "/v1/models", "/metrics":
+        for page in "/health", "/v1/models", "/metrics", "/kv_event_sources":
             recorder.record(page, page)
         recorder.record("hidden reasoning", "/v1/chat/completions", CHAT | STREAMED | {"include_reasoning": False})
         recorder.record("count", "/v1/messages/count_tokens", CHAT)

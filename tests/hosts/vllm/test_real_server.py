@@ -10,16 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.vllm.servers import (
-    BLOCK,
-    BLOCKS,
-    CHUNK,
-    PATIENCE,
-    SERVER,
-    SETTINGS,
-    serving,
-    wait_for,
-)
+from tests.support.processes import PATIENCE, wait_for
+from tests.support.vllm.servers import BLOCK, BLOCKS, CHUNK, SERVER, SETTINGS, serving
 
 PLUG_IN = ["--scheduler-cls", "radixlib.integrations.vllm.RadixScheduler"]
 LAUNCHES = {
@@ -66,7 +58,7 @@ def play(engine, folder, routed):
 
     conversation = scene("conversation")
     if routed:
-        proxy = ["-m", "radixlib", "serve", "--host", "127.0.0.1", "--health-check-timeout-secs", str(PATIENCE)]
+        proxy = ["-m", "radixlib", "serve", "--health-check-timeout-secs", str(PATIENCE)]
         with serving([*proxy, "--worker-urls", engine.url], folder / "router.log") as router:
             wait_for(lambda: router.get("/workers").json()["workers"][0]["kv_usage"] is not None)
             conversation += router.converse()

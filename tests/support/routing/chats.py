@@ -1,7 +1,6 @@
 """Chats as text, and an engine that tokenizes them and tags its KV events, as vLLM and SGLang do."""
 
 import random
-
 import zlib
 from dataclasses import dataclass, field
 
@@ -42,7 +41,7 @@ class Engine:
         self.manager = CacheManager(capacity, self.block_size, self.eviction, events=True, host=host)
 
     def answer(self, prompt, answer, tag, namespace=None):
-        """Its prompt's tokens, its hit on the device and on the host, the events until the first token, and the rest."""
+        """The prompt's tokens, its hit on the device and on the host, and the events before and after its token."""
         tokens, size = tokenize(prompt), self.block_size
         loaded = self.manager.load_back(tokens, namespace) if self.host_capacity else 0
         early = self._events(None)

@@ -16,6 +16,9 @@ FOLDER = Path(__file__).with_name("recordings")
 SERIES = re.compile(
     r"(vllm:(cache_config_info|kv_cache_usage_perc|(prompt|generation)_tokens_total|engine_sleep_state)\{|process_start)"
 )
+# The same of the hundreds of settings in SGLang's /server_info.
+SETTINGS = ["kv_events", "enable_session_radix_cache", "enable_hierarchical_cache"]
+SETTINGS += ["hicache_ratio", "hicache_size", "hicache_host_memory_mode"]
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "Name a colour."}], "max_tokens": 3, "temperature": 0}
 COMPLETION = {"model": "m", "prompt": "The sky is", "max_tokens": 3, "temperature": 0}
 TOO_LONG = CHAT | {"messages": [{"role": "user", "content": "word " * 2000}]}
@@ -52,6 +55,10 @@ class Recorder:
             connection.close()
         if path == "/metrics":
             text = "".join(filter(SERIES.match, text.splitlines(keepends=True)))
+        if path == "/server_info":
+            info = json.loads(text)
+            states = [{"memory_usage": {"kvcache": one["memory_usage"]["kvcache"]}} for one in info["internal_states"]]
+            text = json.dumps({name: info[name] for name in SETTINGS} | {"internal_states": states})
         kind = reply.getheader("Content-Type", "").partition(";")[0]
         return {"path": path, "request": body, "status": reply.status, "type": kind, "body": without_paths(text)}
 

@@ -1,20 +1,16 @@
 """A real vLLM server on loopback, and a client of it."""
 
-import os
 import re
-import signal
-import socket
-import subprocess
-import sys
-import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import requests
 
+from tests.support import processes
+from tests.support.processes import PATIENCE, wait_for
+
 BLOCK, BLOCKS, CHUNK = 32, 15, 80
-PATIENCE = 900
 SERVER = ["-m", "vllm.entrypoints.openai.api_server"]  # this wheel's `vllm` command does not know its package's name
-SETTINGS = f"""--served-model-name model --host 127.0.0.1 --enforce-eager --dtype float32 --max-model-len 384
+SETTINGS = f"""--served-model-name model --enforce-eager --dtype float32 --max-model-len 384
     --block-size {BLOCK} --num-gpu-blocks-override {BLOCKS} --kv-cache-memory-bytes {64 << 20}
     --gpu-memory-utilization 0.1 --max-num-batched-tokens {CHUNK} --max-num-seqs 6 --enable-prefix-caching
     --enable-prompt-tokens-details --distributed-executor-backend uni"""
@@ -25,41 +21,14 @@ ENVIRONMENT = {
 }
 
 
-@contextmanager
 def running(arguments, log):
-    """A Python program, stopped together with the processes that it starts."""
-    with log.open("w") as output:
-        process = subprocess.Popen(
-            [sys.executable, *arguments],
-            stdout=output,
-            stderr=subprocess.STDOUT,
-            env=os.environ | ENVIRONMENT,
-            start_new_session=True,
-        )
-    try:
-        yield process
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+    return processes.running(arguments, log, ENVIRONMENT)
 
 
 @contextmanager
 def serving(arguments, log):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    with running([*arguments, "--port", str(port)], log) as process:
-        client = Client(f"http://127.0.0.1:{port}")
-        wait_for(lambda: process.poll() is not None or client.is_healthy())
-        assert process.poll() is None, log.read_text()
-        yield client
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.25)
+    with processes.serving(arguments, "/health", log, ENVIRONMENT) as url:
+        yield Client(url)
 
 
 class Client:
@@ -73,10 +42,6 @@ class Client:
         response = requests.post(self.url + path, json=body, timeout=PATIENCE)
         assert response.ok, response.text
         return response
-
-    def is_healthy(self):
-        with suppress(requests.ConnectionError):
-            return self.get("/health").ok
 
     def metric(self, name):
         return sum(map(float, re.findall(rf"^vllm:{name}{{.*}} (\S+)$", self.get("/metrics").text, re.MULTILINE)))
