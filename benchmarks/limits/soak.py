@@ -145,7 +145,9 @@ def tagged_chats() -> Steps:
             own, peer = rng.sample(replicas, 2)
             with own.route(prompt, session_id=str(name) if name % 3 else None) as route:
                 url, fate = route.worker.url, rng.random()
-                *_, early, late = engines[url].answer(prompt, answer, route.tag if fate < 0.9 else f"foreign {fate}")
+                *_, early, late = engines[url].answer(
+                    prompt, answer, route.session_id if fate < 0.9 else f"foreign {fate}"
+                )
                 events = [EventsMissed()] if fate < 0.001 else early + late
                 if 0.001 <= fate < 0.0015:
                     engines[url].restart()

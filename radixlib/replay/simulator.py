@@ -188,7 +188,7 @@ class _Simulation:
         prefiller, decoder = self._engines[route.worker.url], self._engines[route.decode_worker.url]
         lengths = trace.input_lengths.item(index), trace.output_lengths.item(index)
         job = RoutedJob(index, trace._key(index), *lengths, route, proxy, prefiller, decoder)
-        job.tag = route.tag
+        job.tag = route.session_id
         if prefiller.can_hold(job) and (decoder is prefiller or decoder.can_hold(job)):
             prefiller.submit(job)
         else:

@@ -33,7 +33,7 @@ def error_of(chats=(), engine=(), policy=None, workers="a", **proxy):
 
 def serve(router, engine, prompt, answer="Yes indeed. ", **options):
     with router.route(prompt, **options) as route:
-        *_, early, late = engine.answer(prompt, answer, route.tag, options.get("namespace"))
+        *_, early, late = engine.answer(prompt, answer, route.session_id, options.get("namespace"))
         router.apply_events("a", early)
         route.first_token()
         router.apply_events("a", late)
@@ -159,7 +159,7 @@ def test_a_route_that_was_never_sent_revives_nothing(router, engine):
 def test_blocks_that_a_request_with_the_same_text_stored_are_skipped(router):
     """Two prompts in one batch of SGLang's: each chunk is announced by whichever gets there first."""
     with router.route(TEXT) as route:
-        for first, end, tag in (0, 5, route.tag), (5, 20, "other"), (20, 40, route.tag):
+        for first, end, tag in (0, 5, route.session_id), (5, 20, "other"), (20, 40, route.session_id):
             tokens = tokenize(TEXT)[16 * first : 16 * end]
             router.apply_events(
                 "a", [BlockStored(range(first + 1, end + 1), first or None, tokens, 16, session_id=tag)]
@@ -172,14 +172,14 @@ def test_blocks_that_a_request_with_the_same_text_stored_are_skipped(router):
 def test_a_further_sample_is_not_taken_for_the_prompt(router, engine):
     with router.route(TEXT, streamed=False) as route:
         for answer in "one " * 100, "two " * 200:
-            *_, early, late = engine.answer(TEXT, answer, route.tag)
+            *_, early, late = engine.answer(TEXT, answer, route.session_id)
             router.apply_events("a", early + late)
     assert matched(router) == 640
 
 
 def test_a_clients_own_id_is_the_tag_and_two_requests_at_once_with_it_are_not_linked(router, engine):
     routes = [router.route(prefix + TEXT, session_id="mine") for prefix in ("", "other ")]
-    assert [route.tag for route in routes] == ["mine", "mine"]
+    assert [route.session_id for route in routes] == ["mine", "mine"]
     stored = engine.answer("other " + TEXT, "", "mine")[3]
     router.apply_events("a", stored)
     for route in routes:
@@ -191,16 +191,16 @@ def test_a_clients_own_id_is_the_tag_and_two_requests_at_once_with_it_are_not_li
 
 def test_only_a_long_enough_text_on_a_followed_worker_gets_a_tag(router):
     router.add_worker("b")
-    assert router.route(TEXT, worker="b").tag is None
-    assert [router.route(prompt, worker="a").tag for prompt in ("short", [*range(999)])] == [None, None]
+    assert router.route(TEXT, worker="b").session_id is None
+    assert [router.route(prompt, worker="a").session_id for prompt in ("short", [*range(999)])] == [None, None]
     twins = [following({"a": Engine()}, seed=1) for _ in range(2)]
-    assert len({twin.route(TEXT).tag for twin in twins for _ in range(100)} - {None}) == 200
+    assert len({twin.route(TEXT).session_id for twin in twins for _ in range(100)} - {None}) == 200
 
 
 def test_the_queue_passes_a_session_id_on(router):
     queue = RouteQueue(router)
     queue.put(TEXT, session_id="mine")
-    assert queue.poll()[0].route.tag == "mine"
+    assert queue.poll()[0].route.session_id == "mine"
     for refuse in router.route, queue.put:
         with pytest.raises(TypeError, match="session_id must be a str or None, not 7"):
             refuse(TEXT, session_id=7)
@@ -230,7 +230,7 @@ def test_each_replica_links_the_others_routes(events_first, own_ids):
         route = own.route(prompt, session_id=str(name) if own_ids else None)
         if not events_first:
             peer.apply_updates(own.take_updates())
-        tokens, hit, _, early, late = engine.answer(prompt, answer, route.tag)
+        tokens, hit, _, early, late = engine.answer(prompt, answer, route.session_id)
         for replica in replicas:
             replica.apply_events("a", early + late)
         route.release(hit, prompt_tokens=tokens)

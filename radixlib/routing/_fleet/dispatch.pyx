@@ -58,7 +58,7 @@ cdef class Dispatcher:
         `worker` pins the route to one, whatever its health. `adapter` prefers the workers that have it loaded, and is
         the namespace unless one is given. `retry_of` is the ended route of this request's last attempt: the workers
         at fault so far are passed over. `streamed=False` says that no first token will be reported. `session_id`
-        is the one that the request has of its own, if any: see `Route.tag`. Raises `NoWorkerError` if a pool has no
+        is the one that the request has of its own, if any: see `Route.session_id`. Raises `NoWorkerError` if a pool has no
         eligible worker.
         """
         cdef Fleet fleet = fleet_of(self)
@@ -337,7 +337,7 @@ cdef int open_route(Fleet fleet, Route route, Deployment deployment) except -1:
     route.counts = Counts(-1, -1)
     route.text_length = 0 if request.prompt.text is None else request.prompt.length
     prompt_pool.tag(request, route.worker, &route.charge, fleet.tag_salt + fleet.totals.routes)
-    route.tag = request.session_id if route.charge.tag else None
+    route.session_id = request.session_id if route.charge.tag else None
     prompt_pool.open(route.worker, &route.charge)
     count_route(route.worker, &route.charge)
     route.fleet = fleet

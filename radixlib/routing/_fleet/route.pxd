@@ -26,7 +26,7 @@ cdef struct Counts:
 cdef class Route(Deferred):
     cdef readonly Worker worker
     cdef readonly Worker decode_worker
-    cdef readonly str tag
+    cdef readonly str session_id
     cdef Fleet fleet         # None until the route is open
     cdef Charge charge
     cdef Charge decode_charge  # only where the pools are split

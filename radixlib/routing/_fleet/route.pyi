@@ -12,7 +12,7 @@ class Route(Deferred):
     `suspect`, `busy` or `cancel`: the first of them counts, and the rest do nothing. A route that is dropped gives
     its load back too.
 
-    `tag` is the session id to send to `worker`, so that its KV events tell which blocks this text became. It is None
+    Send `session_id` to `worker`, so that its KV events tell which blocks this text became. It is None
     unless the prompt is a text of at least a block, and the worker's events are followed.
     """
     def __reduce__(self) -> NoReturn: ...
@@ -26,7 +26,7 @@ class Route(Deferred):
     @property
     def decode_worker(self) -> Worker: ...
     @property
-    def tag(self) -> str | None: ...
+    def session_id(self) -> str | None: ...
     @property
     def num_tokens(self) -> int:
         """The prompt's length in tokens; an estimate for text."""

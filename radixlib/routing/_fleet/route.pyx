@@ -20,7 +20,7 @@ cdef class Route(Deferred):
     `suspect`, `busy` or `cancel`: the first of them counts, and the rest do nothing. A route that is dropped gives
     its load back too.
 
-    `tag` is the session id to send to `worker`, so that its KV events tell which blocks this text became. It is None
+    Send `session_id` to `worker`, so that its KV events tell which blocks this text became. It is None
     unless the prompt is a text of at least a block, and the worker's events are followed.
     """
 
@@ -260,18 +260,20 @@ cdef void close(Route route, Worker worker, Charge* charge) noexcept:
 cdef inline void take_counts(Route route, Counts counts) noexcept:
     """Of each, the first that is given counts."""
     cdef Pool pool = <Pool>route.worker.pool
-    cdef bint has_prompt = route.counts.prompt < 0 < counts.prompt, has_cached = route.counts.cached < 0 <= counts.cached
+    cdef bint has_prompt = route.counts.prompt < 0 < counts.prompt
+    cdef bint has_cached = route.counts.cached < 0 <= counts.cached
     if has_prompt:
         route.counts.prompt = counts.prompt
         if pool is not None and route.text_length:
             pool.index.count_text(route.text_length, counts.prompt)
     cdef int64_t tokens = route.charge.tokens if route.counts.prompt < 0 else route.counts.prompt
+    cdef int64_t predicted = route.charge.tokens - route.charge.uncached
     if has_cached:
         route.counts.cached = min(counts.cached, tokens)
         route.worker.traffic.cached_tokens += route.counts.cached
         route.worker.traffic.reported_input_tokens += tokens
-        route.worker.traffic.reported_matched_tokens += min(route.charge.tokens - route.charge.uncached, tokens)
-        route.worker.traffic.mispredicted_tokens += abs(route.charge.tokens - route.charge.uncached - route.counts.cached)
+        route.worker.traffic.reported_matched_tokens += min(predicted, tokens)
+        route.worker.traffic.mispredicted_tokens += abs(predicted - route.counts.cached)
     if (has_prompt or has_cached) and route.charge.tag and pool is not None:
         pool.counted(route.worker, &route.charge, route.counts.prompt, route.counts.cached)
         if route.fleet.recorder is not None:

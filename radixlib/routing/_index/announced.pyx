@@ -160,12 +160,12 @@ cdef Copies read_copies(object value, str name) except *:
 cdef void add_lower_tiers(Matches matches, Matches in_memory, Matches anywhere) noexcept:
     cdef Py_ssize_t i
     cdef int32_t worker, on_gpu, near
+    cdef double credit
     for i in range(anywhere.count):
         worker = anywhere.found[i]
         on_gpu, near = matches.lengths[worker], in_memory.lengths[worker]
-        matches.note(
-            worker, on_gpu + <int32_t>(HOST_CREDIT * (near - on_gpu) + STORAGE_CREDIT * (anywhere.lengths[worker] - near))
-        )
+        credit = HOST_CREDIT * (near - on_gpu) + STORAGE_CREDIT * (anywhere.lengths[worker] - near)
+        matches.note(worker, on_gpu + <int32_t>credit)
 
 
 cdef int make_room(AnnouncedIndex index, Py_ssize_t capacity) except -1:

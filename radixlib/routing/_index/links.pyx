@@ -31,7 +31,7 @@ cdef enum:
     SWEPT_RUNS = 8  # for each one that is added
 
     # Flags beside a link's tokens.
-    BORROWED = 1 << 30  # its block is one that the prompt hit, and may stay for others' sake long after this text is gone
+    BORROWED = 1 << 30  # its block is one that the prompt hit, which may stay for others long after this text
     OBSERVED = 1 << 29  # its tokens are the hit of a prompt that parted from the linked text in the next block
     TOKENS = OBSERVED - 1
 

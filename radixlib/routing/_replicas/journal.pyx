@@ -62,7 +62,8 @@ cdef class Journal(Recorder):
                 (<End*>self.writer.add(UNSTREAMED, sizeof(End))).number = route.number
             if charge.tag:
                 tag = <Tag*>self.writer.add(TAG, sizeof(Tag))
-                tag.number, tag.tag, tag.tail, tag.length = route.number, charge.tag, request.text.tail, request.text.length
+                tag.number, tag.tag = route.number, charge.tag
+                tag.tail, tag.length = request.text.tail, request.text.length
             if sent is None or not sent.symbols.count:
                 record = <Start*>self.writer.add(START, sizeof(Start))
             else:

@@ -111,7 +111,7 @@ class Handler:
             with route:  # whatever ends the request, its load comes back
                 try:
                     if route.decode_worker is route.worker or (not call.runs_model and call.path in PATHS):
-                        with Answer(self._upstream, route.worker, call, {}, route.tag) as answer:
+                        with Answer(self._upstream, route.worker, call, {}, route.session_id) as answer:
                             await answer.open(partial(self._note_prefill, route, answer))
                             on_answer()
                             return await self._answer(route, answer, client)

@@ -35,7 +35,7 @@ async def hand_over(
         on_prefilled()
 
     with (
-        Answer(upstream, route.worker, call, for_prefill, route.tag) as prefill,
+        Answer(upstream, route.worker, call, for_prefill, route.session_id) as prefill,
         Answer(upstream, route.decode_worker, call, for_decode) as decode,
     ):
         prefilling, decoding = tasks = [*map(asyncio.create_task, (run_prefill(), decode.open(holds_all=merges)))]

@@ -115,7 +115,7 @@ def prediction_error(router, engines, turns, *, counts=False, streamed=True, lag
         session_id = f"chat {name}" if own_ids else None
         route = router.route(prompt, namespace=namespace, streamed=streamed, session_id=session_id)
         url = route.worker.url
-        tokens, hit, loaded, early, late = engines[url].answer(prompt, answer, route.tag, namespace)
+        tokens, hit, loaded, early, late = engines[url].answer(prompt, answer, route.session_id, namespace)
         steps = [
             lambda url=url, early=early: router.apply_events(url, early),
             route.first_token if streamed else lambda: None,
