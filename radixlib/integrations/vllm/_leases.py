@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from vllm.v1.request import RequestStatus
 
 from radixlib import CacheManager, CapacityError, Lease, RadixError
+from radixlib._core.ids import token_array
 from radixlib.integrations._gain_log import GainLog
 from radixlib.integrations.vllm._endings import Endings
 from radixlib.integrations.vllm._events import EventTranslator
@@ -25,7 +27,6 @@ class BlockIds:
         return None if allow_none and not self.ids else (self.ids.copy(),)
 
 
-_FIRST_PEEK_BLOCKS = 64
 _NO_BLOCKS = BlockIds([])
 
 
@@ -68,6 +69,7 @@ class LeaseManager:
         self._events = EventTranslator(self.manager, stock.block_pool) if stock.enable_kv_cache_events else None
         self._gain_log = GainLog(logger, lambda: self.manager.cache.stats().gain_tokens)
         self._running: dict[str, _Running] = {}
+        self._waiting_keys: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
         self._to_zero: list[int] | None = [] if stock.kv_cache_config.needs_kv_cache_zeroing else None
 
     @property
@@ -93,14 +95,15 @@ class LeaseManager:
     def _peek(self, request: Any) -> int:
         if not self.prefix_cache_lookup_enabled(request):
             return 0
-        # Reading a list costs its whole length, and most waiting prompts miss early. So ever longer starts are tried.
-        peek, namespace, end = self.manager.cache.peek, namespace_of(request), _FIRST_PEEK_BLOCKS * self._block_size
-        while 2 * end < request.num_tokens:
-            if (cached := peek(key_of(request, self._block_size, 0, end), namespace)) < end:
-                return cached
-            end *= 8
-        cached = peek(key_of(request, self._block_size), namespace)
+        cached = self.manager.cache.peek(self._key_of_waiting(request), namespace_of(request))
         return min(cached, self._round_down(request.num_tokens - 1))  # the last token is always computed
+
+    def _key_of_waiting(self, request: Any) -> Any:
+        """Reading a list costs its whole length, and a prompt is looked up many times while it waits."""
+        key = self._waiting_keys.get(request)
+        if key is None or len(key) != request.num_tokens:  # a token can be sampled after its request was preempted
+            key = self._waiting_keys[request] = token_array(key_of(request, self._block_size))
+        return key
 
     def allocate_slots(
         self,
@@ -153,7 +156,7 @@ class LeaseManager:
 
     def _admit(self, request: Any, hit: int, room: int, headroom: int) -> _Running:
         lease = self.manager.acquire(
-            key_of(request, self._block_size),
+            self._key_of_waiting(request),
             namespace_of(request),
             priority=priority_of(request),
             count=not request.num_preemptions,
@@ -162,6 +165,7 @@ class LeaseManager:
             lookahead=max(0, room - request.num_tokens),
             headroom=headroom,
         )
+        del self._waiting_keys[request]
         if lease.cached_len != hit or request.num_computed_tokens:
             lease.release(finished=False)
             raise RadixError(f"request {request.request_id} is to skip tokens whose KV the cache does not have")
@@ -186,6 +190,7 @@ class LeaseManager:
             self._events.translate(request, end // self._block_size)
 
     def free(self, request: Any) -> None:
+        self._waiting_keys.pop(request, None)
         running = self._running.pop(request.request_id, None)
         if running is None:
             return

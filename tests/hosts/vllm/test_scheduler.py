@@ -288,8 +288,7 @@ def test_the_events_of_leases_add_up_to_what_is_cached(setup):
 
 
 @needs_leases
-def test_a_look_up_in_stages_finds_what_a_whole_one_does(monkeypatch):
-    monkeypatch.setattr("radixlib.integrations.vllm._leases._FIRST_PEEK_BLOCKS", 1)
+def test_a_look_up_finds_the_cached_start_of_the_tokens_that_a_request_has_by_then():
     scheduler, cached = start("leases").scheduler, list(range(1, 20 * BLOCK + 1))
     leases = scheduler.kv_cache_manager
     with leases.manager.acquire(cached) as lease:
@@ -298,3 +297,7 @@ def test_a_look_up_in_stages_finds_what_a_whole_one_does(monkeypatch):
         prompt = cached[: blocks * BLOCK] + [0] * (21 - blocks) * BLOCK
         request = make_request("waiting", prompt, 1, hasher_for(scheduler))
         assert leases.get_num_cached_tokens(request) == blocks * BLOCK
+    request = make_request("preempted", cached[:BLOCK], 5 * BLOCK, hasher_for(scheduler))
+    assert leases.get_num_cached_tokens(request) == 0
+    request.append_output_token_ids(cached[BLOCK : 2 * BLOCK + 1])
+    assert leases.get_num_cached_tokens(request) == 2 * BLOCK
