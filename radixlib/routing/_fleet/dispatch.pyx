@@ -58,8 +58,8 @@ cdef class Dispatcher:
         `worker` pins the route to one, whatever its health. `adapter` prefers the workers that have it loaded, and is
         the namespace unless one is given. `retry_of` is the ended route of this request's last attempt: the workers
         at fault so far are passed over. `streamed=False` says that no first token will be reported. `session_id`
-        is the one that the request has of its own, if any: see `Route.session_id`. Raises `NoWorkerError` if a pool has no
-        eligible worker.
+        is the one that the request has of its own, if any: see `Route.session_id`. Raises `NoWorkerError` if a pool
+        has no eligible worker.
         """
         cdef Fleet fleet = fleet_of(self)
         cdef Route route = Route.__new__(Route)
