@@ -66,6 +66,14 @@ test-vllm-recordings: $(VLLM_HOME)/model/.downloaded
 test-vllm-predictions: build $(VLLM_HOME)/.linked $(VLLM_HOME)/model/.downloaded
 	RADIXLIB_TEST_MODEL=$(VLLM_HOME)/model $(call VLLM_PYTHON) $(VLLM_PYTEST) --capture=no $(VLLM_TESTS)/test_real_predictions.py
 
+$(VLLM_HOME)/nixl/.installed: | $(VLLM_HOME)/.installed
+	$(VLLM_PIP) install --no-compile --no-deps --target $(@D) nixl==1.5.1 nixl-cu12==1.5.1
+	touch $@
+
+test-vllm-nixl: build $(VLLM_HOME)/nixl/.installed $(VLLM_HOME)/model/.downloaded ## `serve` in front of vLLM's split pools
+	RADIXLIB_TEST_MODEL=$(VLLM_HOME)/model $(subst PYTHONPATH=,PYTHONPATH=$(VLLM_HOME)/nixl:,$(call VLLM_PYTHON)) \
+		$(VLLM_PYTEST) $(VLLM_TESTS)/test_real_nixl.py
+
 # One release's real scheduler, with a fake worker that checks every page that it reads.
 $(addprefix test-vllm-scheduler-,$(VLLM_RELEASES)): test-vllm-scheduler-%: build $(VLLM_HOME)/.linked
 	$(call VLLM_PYTHON,$*) $(VLLM_PYTEST) $(VLLM_TESTS) --ignore-glob '*/test_real_*' $(ARGS)

@@ -15,9 +15,9 @@ from tempfile import TemporaryDirectory
 
 from benchmarks.serve.lockstep import FIRST_WRITE, PATIENCE, Workers, chat_request, finish, send_all, without_delay
 from tests.support.serve.process import free_port
-from tests.support.serve.routers import COMMANDS, GATEWAY_PYTHON, OURS, ROOT, SGLANG_ROUTER, SMG
+from tests.support.serve.routers import COMMANDS, OURS, ROOT, SGLANG_ROUTER, SMG, VLLM_ROUTER
 
-NO_RELAY, VLLM_ROUTER, NGINX = f"{OURS}, no relay", "vllm-router 0.1.17", "nginx"
+NO_RELAY, NGINX = f"{OURS}, no relay", "nginx"
 WITH_EVENTS = f"{OURS}, following events"
 NAMES = [OURS, WITH_EVENTS, NO_RELAY, SGLANG_ROUTER, SMG, VLLM_ROUTER, NGINX]
 NGINX_PROGRAM = os.environ.get("RADIXLIB_NGINX") or str(ROOT / ".venv-nginx/sbin/nginx")
@@ -48,7 +48,7 @@ def command_for(name: str, workers: Workers, port: int, folder: Path) -> list[st
     if name.startswith(OURS):
         return [*COMMANDS[OURS], *flags, "--load-monitor-interval", "3600", *["--relay-threads=0"] * (name == NO_RELAY)]
     flags += f"--prometheus-host 127.0.0.1 --prometheus-port {free_port()} --worker-startup-check-interval 1".split()
-    return [*COMMANDS.get(name, [GATEWAY_PYTHON, "-m", "vllm_router.launch_router"]), *flags, "--policy", "cache_aware"]
+    return [*COMMANDS[name], *flags, "--policy", "cache_aware"]
 
 
 class Proxy:

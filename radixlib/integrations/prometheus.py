@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 
-from radixlib import CacheManager, RadixCache, Router
+from radixlib import CacheManager, RadixCache, Router, WorkerStats
 from radixlib._core.arguments import brief, check_int
 from radixlib._extras import needs_extra
 
@@ -77,7 +77,9 @@ class RouterCollector(Collector):
             states.add_sample(states.name, {"role": role, "state": state}, count)
         yield states
 
-        shown = {_PASSWORD.sub("", stats.worker.url): stats for stats in islice(workers, self._max_workers)}
+        shown: dict[str, WorkerStats] = {}
+        for stats in islice(workers, self._max_workers):  # a draining worker may have a successor at its URL
+            shown.setdefault(_PASSWORD.sub("", stats.worker.url), stats)
         yield from _metrics(f"{prefix}_worker", _WORKER, [({"worker": url}, stats) for url, stats in shown.items()])
         info = Metric(f"{prefix}_worker_info", "Always 1; the labels give the worker's role, model and state.", "gauge")
         for url, stats in shown.items():

@@ -236,7 +236,7 @@ class Router(Dispatcher):
         return RouterStats(**census.stats(self._fleet))
 
     def worker_stats(self) -> list[WorkerStats]:
-        """The state and totals of each worker at one instant, in the order of `workers`."""
+        """The state and totals of each worker at one instant: those in `workers`, then those that are draining."""
         return [WorkerStats(**row) for row in census.worker_stats(self._fleet)]
 
     def now(self) -> float:

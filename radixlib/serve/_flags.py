@@ -40,6 +40,12 @@ def log_level(word: str) -> str:
     return level
 
 
+def kv_connector(word: str) -> str:
+    if word not in ("nixl", "mooncake"):
+        raise argparse.ArgumentTypeError(f"must be nixl or mooncake, not {word!r}")
+    return word
+
+
 def alias(word: str) -> tuple[str, str]:
     name, _, model = word.partition("=")
     if not (name and model):
@@ -67,6 +73,7 @@ FLAGS: dict[str, list[Flag]] = {
         ("kv-events-port", PORT, "the port of each worker's KV events, for engines that do not tell it"),
         ("kv-replay-port", PORT, "the port at which each worker replays KV events"),
         ("disable-kv-events", None, "do not follow KV events, and send no session ids"),
+        ("kv-connector", kv_connector, "nixl or mooncake, for vLLM's split pools; found out unless given"),
         ("dp-aware", None, "always on: each data-parallel rank is a worker"),
     ],
     "clients": [
@@ -92,6 +99,7 @@ FLAGS: dict[str, list[Flag]] = {
     ],
     "timeouts and retries": [
         ("request-timeout-secs", SECONDS, "the longest that a whole request may take"),
+        ("connect-timeout-secs", SECONDS, "the longest wait for a connection to a worker"),
         ("token-timeout-secs", SECONDS, "the longest wait for a token, from a worker that shows no sign of work"),
         ("retry-max-retries", number(int, 0), "attempts in all, the first included"),
         ("retry-initial-backoff-ms", number(float, 0), "the first wait before a worker is asked a second time"),
@@ -114,7 +122,7 @@ FLAGS: dict[str, list[Flag]] = {
 # How --help shows a value, by the last word of its flag. The others are numbers.
 VALUE_NAMES = {"config": "FILE", "capacity": "TOKENS", "headers": "NAME", "host": "ADDRESS", "port": "PORT"}
 VALUE_NAMES |= {"key": "KEY", "level": "LEVEL", "sync": "URL", "endpoint": "PATH", "secs": "SECONDS", "ms": "MS"}
-VALUE_NAMES |= {"alias": "ALIAS=MODEL", "origins": "URL"}
+VALUE_NAMES |= {"alias": "ALIAS=MODEL", "origins": "URL", "connector": "NAME"}
 REPEATABLE = ("api-key", "model-alias")
 LOG_LEVELS = {"trace": "debug", "debug": "debug", "info": "info", "warn": "warning", "error": "error"}
 

@@ -23,7 +23,7 @@ class Server:
 
     def __init__(self, router: Router, options: Options) -> None:
         self.router, self._options = router, options
-        self._connections = Connections()
+        self._connections = Connections(options.connect_timeout_secs)
         self._page_client = PageClient(options.worker_key, options.health_check_timeout_secs)
         self.roster = Roster(router, self._page_client.get, options)
         self._handler = Handler(router, self.roster, self._connections, options)

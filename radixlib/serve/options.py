@@ -18,6 +18,7 @@ class Options:
     kv_events_port: int | None = None
     kv_replay_port: int | None = None
     disable_kv_events: bool = False
+    kv_connector: str | None = None
 
     host: str = "127.0.0.1"
     port: int = 30000
@@ -39,6 +40,7 @@ class Options:
     sync_key: str = "radixlib"
 
     request_timeout_secs: float = 1800
+    connect_timeout_secs: float = 5
     token_timeout_secs: float = 300
     retry_max_retries: int = 5
     retry_initial_backoff_ms: float = 50

@@ -111,6 +111,25 @@ async def test_the_prompts_logprobs_come_from_the_prefill_worker(fleet, stream):
 
 
 @in_fleet
+async def test_each_kind_of_the_prompts_logprobs_is_merged_or_refused(fleet):
+    await start(fleet, [None], [None])
+    known = {"input_top_logprobs": [None, [[-0.5, 7, None]]], "input_token_ids_logprobs": [None, [[-2.0, 9, None]]]}
+    fleet.engines[0].meta_info = known = known | {"input_top_logprobs_shape": [1, 1]}
+    fleet.engines[1].meta_info = {"input_top_logprobs": [], "input_top_logprobs_shape": [0, 1]}
+    _, text = await fleet.post("/generate", {"text": "hi", "return_logprob": True})
+    assert json.loads(text)["meta_info"].items() >= known.items()
+    status, text = await fleet.post("/v1/completions", {"prompt": "hi", "echo": True, "logprobs": 1})
+    assert (status, "/generate" in text) == (400, True)
+
+
+@in_fleet
+async def test_a_bootstrap_port_that_is_not_given_is_sent_as_null(fleet):
+    await fleet.serve("--prefill", (await fleet.add()).url, "--decode", (await fleet.add()).url)
+    assert await fleet.chat() == WORDS
+    assert fleet.engines[1].seen[0].body["bootstrap_port"] is None
+
+
+@in_fleet
 async def test_each_of_a_chats_answers_has_a_room_up_to_a_limit(fleet):
     await start(fleet, [None], [None])
     assert [await fleet.chat(n=10**12), await fleet.chat(n=3)] == [400, WORDS]

@@ -7,6 +7,8 @@ from radixlib.routing._fleet.fleet cimport Fleet
 from radixlib.routing._fleet.pool cimport Pool
 from radixlib.routing._fleet.worker cimport Charge, Worker, role_name
 
+from operator import attrgetter
+
 from radixlib.errors import RadixError
 
 
@@ -60,11 +62,9 @@ def worker_stats(Fleet fleet not None):
                 state=worker.state_now(),
                 load=worker.open_routes,
                 pending_tokens=worker.prefill_work,
-                speed=(<Pool>worker.pool).forecast.speed_of(worker),
-                expected_wait=(<Pool>worker.pool).forecast.wait(worker, fleet.now),
-                linked_routes=linked_routes(worker),
+                **pool_figures(worker, fleet.now),
             )
-            for worker in fleet.workers.values()
+            for worker in [*fleet.workers.values(), *sorted(fleet.draining, key=attrgetter("url"))]
         ]
     finally:
         fleet.leave()
@@ -87,9 +87,13 @@ def check(Fleet fleet not None):
         fleet.leave()
 
 
-cdef object linked_routes(Worker worker):
+cdef dict pool_figures(Worker worker, double now):
+    if worker.pool is None:  # it is draining
+        return dict(speed=0.0, expected_wait=0.0, linked_routes=0)
     cdef Pool pool = <Pool>worker.pool
-    return 0 if pool.index.tagged is None else pool.index.tagged.followed.get(worker.slot, 0)
+    linked = 0 if pool.index.tagged is None else pool.index.tagged.followed.get(worker.slot, 0)
+    wait = pool.forecast.wait(worker, now)
+    return dict(speed=pool.forecast.speed_of(worker), expected_wait=wait, linked_routes=linked)
 
 
 cdef Py_ssize_t count_available(Pool pool) noexcept:

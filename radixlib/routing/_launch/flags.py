@@ -38,13 +38,14 @@ BREAKER_OPTIONS = {
     "cb-success-threshold": "success_threshold",
     "cb-timeout-duration-secs": "timeout",
 }
-# Other spellings that later releases accept.
+# Other spellings, of later releases and of vllm-router.
 ALIASES = {
     "cache-match-threshold": "cache-threshold",
     "spill-abs-threshold": "balance-abs-threshold",
     "spill-rel-threshold": "balance-rel-threshold",
     "sticky-key-idle-secs": "max-idle-secs",
     "sticky-sessions": "routing-key-override",
+    "vllm-pd-disaggregation": "pd-disaggregation",
 }
 POLICY_FLAGS = {key.replace("_", "-"): key for key in POLICY_KEYS}
 SWITCHES = ("pd-disaggregation", "disable-circuit-breaker", "routing-key-override")
@@ -59,6 +60,7 @@ GATEWAY_DEFAULT_POLICY = "cache_aware"
 CONFIG_DEFAULT_POLICY = "least_delay"
 # The gateway's policies that are not built in here, and the nearest that is.
 STAND_INS = {"passthrough": "round_robin", "cache_aware_length": "cache_aware"}
+STAND_INS |= {"kv_aware": "kv_cost", "consistent_hash": "consistent_hashing", "sticky_least_loaded": "manual"}
 POLLS_PER_REPORT_TTL = 3
 SHELL_EXPANSION = re.compile(r"\$[\w{(]|`|\{.*(,|\.\.).*\}")
 # Typographic dashes and quotes, Windows' mark for a line that goes on, and URLs that were joined.

@@ -14,7 +14,8 @@ _WORD = r"""(?P<word>(?:[$<>]\([^)]*\)|`[^`]*`|'[^']*'|"(?:[^"\\]|\\.)*"|\\.|[^\
 _NEW_LINE = r"(?P<new_line>\n(?![\s#-]|\S*://|$))"
 _TOKEN = re.compile(rf"{_NEW_LINE}|\s|#[^\n]*|`#[^`]*`|(?![<>]\()(?:{_OPERATOR})|{_WORD}|(?P<stray>.)", re.DOTALL)
 _PROGRAM = re.compile(
-    r"(sglang_router|smg)\.[\w.]+|(\S*[/\\])?(smg|amg|sglang[-_]router|(sgl|shepherd)-model-gateway)(\.exe|:\S+)?"
+    r"((sglang|vllm)_router|smg)\.[\w.]+"
+    r"|(\S*[/\\])?(smg|amg|(sglang|vllm)[-_]router|(sgl|shepherd)-model-gateway)(\.exe|:\S+)?"
 )
 
 

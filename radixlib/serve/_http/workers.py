@@ -19,7 +19,6 @@ from radixlib.serve._http.relay import Loan, Relay
 from radixlib.serve._messages import Headers, WorkerConnectionError
 from radixlib.serve._requests.wire import Client
 
-CONNECT_SECONDS = 5
 IDLE_SECONDS = 3  # engines close an idle connection after 5 s, and a request sent at that moment would be lost
 LINGER_SECONDS = 1
 LIFETIME_SECONDS = 30  # after which a connection takes no more requests, so that a name's new address is followed
@@ -59,7 +58,7 @@ class Connection(asyncio.Protocol):
         answer = self._answer
         while not answer.status:
             await self._news()
-        headers = [pair for pair in forwardable_headers(answer.headers) if not is_cors(pair[0])]
+        headers = [pair for pair in forwardable_headers(answer.headers) if not is_servers_own(pair[0])]
         answer.headers.clear()
         return answer.status, headers
 
@@ -195,7 +194,8 @@ Idle = dict[Connection, None]  # the latest last
 
 
 class Connections:
-    def __init__(self) -> None:
+    def __init__(self, connect_seconds: float) -> None:
+        self._connect_seconds = connect_seconds
         self._idle: defaultdict[str, Idle] = defaultdict(dict)
         self.relay: Relay | None = None
 
@@ -208,7 +208,7 @@ class Connections:
             connection.abort()
         loop, url = asyncio.get_running_loop(), URL(base_url)
         try:
-            async with asyncio.timeout(CONNECT_SECONDS):
+            async with asyncio.timeout(self._connect_seconds):
                 _, connection = await loop.create_connection(
                     lambda: Connection(url, idle, self.relay),
                     url.raw_host or "",
@@ -226,9 +226,9 @@ class Connections:
             self.relay.close()
 
 
-def is_cors(name: str) -> bool:
-    """vLLM and SGLang let every web page read their answers. Here that is the server's to decide."""
-    return name[:15].lower() == "access-control-"
+def is_servers_own(name: str) -> bool:
+    """The request's id, and which web pages may read the answer. vLLM and SGLang let all do so."""
+    return name.lower().startswith(("access-control-", "x-request-id"))
 
 
 @lru_cache

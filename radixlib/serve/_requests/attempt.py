@@ -16,6 +16,7 @@ from radixlib.serve._requests.routes import FORM_PATHS, GENERATING_PATHS
 from radixlib.serve._requests.wire import Client, WorkerConnection, WorkerConnections
 from radixlib.serve._workers.engines.base import Facts
 from radixlib.serve._workers.monitor import Monitor
+from radixlib.serve.options import Options
 
 MAX_HELD_BYTES = 2**20
 MAX_ERROR_BYTES = 2**14  # a longer body of embeddings or scores is an answer, and is not parsed
@@ -27,7 +28,7 @@ RECHECK_SECONDS = 1
 class Upstream(NamedTuple):
     connections: WorkerConnections
     monitors: Mapping[str, Monitor]  # by engine
-    token_timeout: float
+    options: Options
 
 
 class Answer:
@@ -48,11 +49,12 @@ class Answer:
         self.is_stream = self.is_complete = False
         self.held = bytearray()
         self.edit: Callable[[bytes], bytes] | None = None  # applied to the bytes on their way to the client
+        self.send_by = math.inf  # by the loop's clock; the request is not sent later
         self._connections, self._monitor = upstream.connections, upstream.monitors.get(worker.base_url)
         self._request = request_for(
             worker, Facts() if self._monitor is None else self._monitor.facts, call, fields, tag
         )
-        self._timeout = upstream.token_timeout * call.patience
+        self._timeout = upstream.options.token_timeout_secs * call.patience
         self._loop = asyncio.get_running_loop()
         self._chunk_due = math.inf  # the time by which the first token, or the next chunk, must come
         self._may_be_silent = not call.is_streamed  # until its whole answer is ready
@@ -83,6 +85,8 @@ class Answer:
             self._connection = await self._connections.connect(self.worker.base_url)
             self._chunk_due = self._loop.time() + self._timeout
             self._watch()
+            if self._loop.time() > self.send_by:
+                raise AttemptError(self.worker, Verdict.UNREACHABLE, "it took too long to connect")
             waiting.add(self._time_out)
             self._connection.send(self.call.method, self.call.target, *self._request)
             del self._request

@@ -20,7 +20,9 @@ from radixlib.serve._workers.engines.base import SESSION_HEADER
 from radixlib.serve.options import Options
 
 # The body is passed on decoded, and the answer must come back plain for its tokens to be seen.
-OWN_HEADERS = frozenset(["content-encoding", "accept-encoding", "expect"])
+OWN_HEADERS = frozenset(["content-encoding", "accept-encoding", "expect", "x-request-id"])
+ID_HEADER = "X-Request-Id"
+MAX_ID_LENGTH = 256
 
 decode_body = msgspec.json.Decoder(dict[str, Any]).decode
 
@@ -34,6 +36,7 @@ class Content(NamedTuple):
 class Call:
     """A parsed body is several times the size of its bytes. So it is dropped once sent, and a retry parses anew."""
 
+    id: str
     method: str
     path: str
     target: str  # the path and the query, as the client wrote them
@@ -65,17 +68,24 @@ class Call:
         return self.parsed
 
 
-async def read_call(client: Client, holding: Holding, options: Options, chars_per_token: float) -> Call:
+def id_of(client: Client) -> str:
+    """The client's own, if it is fit for a header and a log."""
+    given = client.headers.get(ID_HEADER, "")
+    return given if 0 < len(given) <= MAX_ID_LENGTH and given.isascii() and given.isprintable() else request_id()
+
+
+async def read_call(client: Client, call_id: str, holding: Holding, options: Options, chars_per_token: float) -> Call:
     path, data = client.path, await client.read_body(options.max_payload_size, holding)
     stored = None if path in PATHS else STORED_RESPONSE_PATH.fullmatch(path)
     parse = partial(content_of, path, client.headers.get("Content-Type", ""), options.media_tokens, chars_per_token)
     body, _ = parsed = parse(data)
     stored_id = stored[1] if stored else body.get("previous_response_id")
     return Call(
+        call_id,
         client.method,
         path,
         client.target,
-        headers_for_worker(client, options.worker_key),
+        [*headers_for_worker(client, options.worker_key), (ID_HEADER, call_id)],
         data,
         holding,
         parse,
@@ -114,8 +124,6 @@ def headers_for_worker(client: Client, key: str | None) -> list[tuple[str, str]]
     if key is not None:
         headers = [pair for pair in headers if pair[0].lower() not in KEY_HEADERS]
         headers.append(("Authorization", f"Bearer {key}"))
-    if "X-Request-Id" not in client.headers:
-        headers.append(("X-Request-Id", request_id()))
     if "Content-Type" not in client.headers:
         headers.append(JSON)
     return headers

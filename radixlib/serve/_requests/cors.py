@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from radixlib.serve._messages import HttpError, Reply
+from radixlib.serve._messages import Headers, HttpError, Reply
 from radixlib.serve._requests.wire import Client
 
 PREFLIGHT_SECONDS = 3600
@@ -12,18 +12,14 @@ class Cors:
     def __init__(self, origins: Sequence[str]) -> None:
         self._origins = frozenset(origin.rstrip("/") for origin in origins)
 
-    def allow(self, client: Client) -> None:
-        """Lets the page that sent the request read its answer, if it may."""
+    def headers_for(self, client: Client) -> Headers:
+        """They let the page that sent the request read its answer, if it may."""
         if not self._origins:
-            return
-        client.own_headers = [("Vary", "Origin")]
-        if self._is_allowed(client):
-            readable = ("Access-Control-Expose-Headers", "*")
-            client.own_headers = [
-                *client.own_headers,
-                ("Access-Control-Allow-Origin", client.headers["Origin"]),
-                readable,
-            ]
+            return ()
+        if not self._is_allowed(client):
+            return [("Vary", "Origin")]
+        allowed = ("Access-Control-Allow-Origin", client.headers["Origin"])
+        return [("Vary", "Origin"), allowed, ("Access-Control-Expose-Headers", "*")]
 
     def preflight(self, client: Client) -> Reply:
         if not self._is_allowed(client):

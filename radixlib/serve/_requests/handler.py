@@ -9,10 +9,10 @@ from functools import partial
 from radixlib import Route, Router
 from radixlib.serve._messages import HttpError, Reply
 from radixlib.serve._requests.attempt import Answer, Upstream
-from radixlib.serve._requests.call import Call, read_call
+from radixlib.serve._requests.call import ID_HEADER, Call, id_of, read_call
 from radixlib.serve._requests.cors import Cors
 from radixlib.serve._requests.failures import AttemptError, as_event, most_telling_reply
-from radixlib.serve._requests.handover import hand_over
+from radixlib.serve._requests.handover import HandOver
 from radixlib.serve._requests.keep_alive import KeepAlive
 from radixlib.serve._requests.keys import Keys
 from radixlib.serve._requests.memory import Budget, Holding
@@ -36,7 +36,7 @@ class Handler:
         self._router, self._options, self._keys = router, options, Keys(options.api_key)
         self._placer = Placer(router, roster, options)
         self._cors = Cors(options.cors_allowed_origins)
-        self._upstream = Upstream(connections, roster.monitors, options.token_timeout_secs)
+        self._upstream = Upstream(connections, roster.monitors, options)
         self._budget = Budget(options.max_buffered_size)
         self._drained: asyncio.Event | None = None  # made when draining starts
         self.line, self.in_flight = self._placer.line, 0
@@ -47,11 +47,11 @@ class Handler:
         self.pages = StatusPages(router, roster, self._keys, self.metrics)
 
     async def handle(self, client: Client) -> None:
-        is_counted, status = is_forwarded(client.method, client.path), CLIENT_GONE
-        self._cors.allow(client)
+        is_counted, status, call_id = is_forwarded(client.method, client.path), CLIENT_GONE, id_of(client)
+        client.own_headers = [(ID_HEADER, call_id), *self._cors.headers_for(client)]
         try:
             if is_counted:
-                status = await self._admit(client)
+                status = await self._admit(client, call_id)
             elif client.method == "OPTIONS" and "Origin" in client.headers:
                 await client.send(self._cors.preflight(client))
             else:
@@ -62,6 +62,7 @@ class Handler:
             await send(client, error.reply(), then_close=self._drained is not None or status == 429)
         finally:
             if is_counted:
+                logger.debug("request %s ended with status %d", call_id, status)
                 self.metrics.requests.labels(client.path if client.path in PATHS else "other", status).inc()
 
     def drain(self) -> asyncio.Event:
@@ -71,7 +72,7 @@ class Handler:
             self._drained.set()
         return self._drained
 
-    async def _admit(self, client: Client) -> int:
+    async def _admit(self, client: Client, call_id: str) -> int:
         """Checks who sent it and that there is room, and bounds its time. Returns the status that it ended with."""
         options = self._options
         self._keys.check(client.headers)
@@ -83,7 +84,7 @@ class Handler:
         holding = Holding(self._budget)
         try:
             async with asyncio.timeout(options.request_timeout_secs):
-                call = await read_call(client, holding, options, self._router.chars_per_token)
+                call = await read_call(client, call_id, holding, options, self._router.chars_per_token)
                 stop_keep_alive = KeepAlive(client).stop if call.is_streamed else lambda: None
                 try:
                     reply = await self._attempt(call, client, stop_keep_alive)
@@ -108,6 +109,9 @@ class Handler:
         route: Route | None = await self._placer.first_route(call)
         failures: list[AttemptError] = []
         while route is not None:
+            if logger.isEnabledFor(logging.DEBUG):
+                urls = dict.fromkeys([route.worker.url, route.decode_worker.url])
+                logger.debug("request %s goes to %s", call.id, " and ".join(urls))
             with route:  # whatever ends the request, its load comes back
                 try:
                     if route.decode_worker is route.worker or (not call.runs_model and call.path in PATHS):
@@ -115,7 +119,7 @@ class Handler:
                             await answer.open(partial(self._note_prefill, route, answer))
                             on_answer()
                             return await self._answer(route, answer, client)
-                    async with hand_over(self._upstream, route, call, self.line.wake) as answer:
+                    async with HandOver(self._upstream, route, call, self.line.wake).open() as answer:
                         on_answer()
                         return await self._answer(route, answer, client)
                 except AttemptError as failure:

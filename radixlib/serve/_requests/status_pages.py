@@ -11,6 +11,8 @@ from radixlib.serve._requests.routes import PATHS
 from radixlib.serve._requests.wire import Client
 from radixlib.serve._workers.roster import Roster
 
+PROBES = ("/liveness", "/readiness", "/health")  # each asks more than the one before
+
 
 class StatusPages:
     def __init__(self, router: Router, roster: Roster, keys: Keys, metrics: Metrics) -> None:
@@ -18,12 +20,12 @@ class StatusPages:
 
     async def page_for(self, client: Client, *, is_draining: bool) -> Reply:
         path = client.path
-        is_page = path in ("/health", "/metrics", "/workers", "/v1/models") or path.startswith("/v1/models/")
+        is_page = path in (*PROBES, "/metrics", "/workers", "/v1/models") or path.startswith("/v1/models/")
         if not is_page or client.method not in ("GET", "HEAD"):
             status = 405 if is_page or path in PATHS else 404
             raise HttpError(status, f"{client.method} {client.target.partition('?')[0][:200]} is not served")
-        if path == "/health":
-            return self._health(is_draining)
+        if path in PROBES:
+            return self._probe(path, is_draining)
         self._keys.check(client.headers)
         if path == "/metrics":
             return await self._metrics.page()
@@ -36,12 +38,13 @@ class StatusPages:
             raise HttpError(404, "no worker lists that model; see /v1/models")
         return json_reply(card)
 
-    def _health(self, is_draining: bool) -> Reply:
-        if is_draining:
+    def _probe(self, path: str, is_draining: bool) -> Reply:
+        if is_draining and path != "/liveness":
             raise HttpError(503, "the server is shutting down")
-        roles = {worker.role for worker in self._router.workers if worker.healthy}
-        if "regular" not in roles and roles != {"prefill", "decode"}:
-            raise HttpError(503, "no healthy worker can answer a request")
+        if path == "/health":
+            roles = {worker.role for worker in self._router.workers if worker.healthy}
+            if "regular" not in roles and roles != {"prefill", "decode"}:
+                raise HttpError(503, "no healthy worker can answer a request")
         return json_reply({"status": "ok"})
 
     def _describe_workers(self) -> list[dict[str, Any]]:

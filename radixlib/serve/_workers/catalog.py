@@ -77,6 +77,7 @@ class Catalog:
 
     def resolve(self, body: Mapping[str, Any], path: str) -> Choice:
         """Raises `HttpError` if no worker is sure to answer with the model and the adapters that `body` names."""
+        self._require_workers()
         given = body.get("model") or None
         if not isinstance(given, str | None):
             raise HttpError(400, "bad request body: model must be a string")
@@ -110,9 +111,14 @@ class Catalog:
 
     def any_worker(self) -> Choice:
         """For a stored response whose worker is not known. Only the one that has it can answer."""
+        self._require_workers()
         if None not in self._pools and len(self._pools) > 1:
             raise HttpError(404, "no worker is known to have that response")
         return ANY_WORKER if None in self._pools else ANY_WORKER._replace(model=next(iter(self._pools)))
+
+    def _require_workers(self) -> None:
+        if not self._listings:
+            raise HttpError(503, "the fleet has no workers")
 
     def _choose_afresh(self, wanted: Wanted, path: str, is_alias: bool) -> Choice | int:
         """Or the status of the refusal."""

@@ -38,7 +38,7 @@ class Monitor:
         options: Options,
         on_news: Callable[["Monitor", bool], None],
     ) -> None:
-        self.base_url, self._get_page, self._options, self._on_news = base_url, get_page, options, on_news
+        self.base_url, self.get_page, self._options, self._on_news = base_url, get_page, options, on_news
         self.healthy = True
         self.is_slow = False  # it is out only because its probes time out, as they do in a long prefill
         self.workers: list[Worker] = []
@@ -71,6 +71,18 @@ class Monitor:
             if listed is not None and listed.engine is self.facts.engine:
                 self.facts = replace(self.facts, models=listed.models)
                 self._on_news(self, False)
+
+    async def is_gone(self) -> bool:
+        """Whether it fails a probe that is made now."""
+        try:
+            return not 200 <= (await self._get(self._options.health_check_endpoint))[0] < 300
+        except WorkerConnectionError as error:
+            return not (error.is_own_fault or error.is_timeout)
+
+    def warn_once(self, warning: str) -> None:
+        if self._complaints.get(warning) is None:
+            self._complaints[warning] = warning
+            logger.warning("%s: %s", self.base_url, warning)
 
     async def _keep_probing(self) -> None:
         interval = self._options.health_check_interval_secs
@@ -184,7 +196,7 @@ class Monitor:
 
     async def _get(self, path: str) -> tuple[int, bytes]:
         try:
-            return await self._get_page(self.base_url.rstrip("/") + path)
+            return await self.get_page(self.base_url.rstrip("/") + path)
         except WorkerConnectionError as error:
             if error.is_refusal:
                 self._was_gone, self.is_identified = True, False

@@ -241,8 +241,10 @@ def test_the_routers_of_two_processes_share_prompts_and_load(serve):
         homes = together(front, [chat(topic, 1) for topic in range(6)], 1)
         direct = serve.get_deployment_handle("Shared", "synced")  # its router starts late, and warms up from Redis
         direct.remote("").result(timeout_s=PATIENCE)
-        until(lambda: router_of(direct).explain(prompt_of(chat(5, 1)))[0].matched > 1000 and load(direct) == 0)
-        assert [direct.remote(chat(topic, 2)).result(timeout_s=PATIENCE) for topic in range(6)] == homes
+        for topic, home in enumerate(homes):  # Ray hands over a result before it tells the router that it has ended
+            known = prompt_of(chat(topic, 1))
+            until(lambda known=known: router_of(direct).explain(known)[0].matched > 1000 and load(direct) == 0)
+            assert direct.remote(chat(topic, 2)).result(timeout_s=PATIENCE) == home
         until(lambda: load(direct) == 0)
         response = front.remote(chat("slow", 1), 600)
         until(lambda: load(direct) == 1)

@@ -73,7 +73,7 @@ def messages_answer(_):
 
 
 def generate_answer(engine):
-    info = {"cached_tokens": CACHED_TOKENS, "input_token_logprobs": engine.prompt_logprobs}
+    info = {"cached_tokens": CACHED_TOKENS, "input_token_logprobs": engine.prompt_logprobs, **engine.meta_info}
     texts = itertools.accumulate(WORDS)
     parts = [{"text": text, "meta_info": {**info, "completion_tokens": n}} for n, text in enumerate(texts, 1)]
     return b"", [event(part) for part in parts], b"data: [DONE]\n\n", parts[-1]
@@ -100,7 +100,7 @@ class Engine:
 
     def __init__(self, fault=None, pages=None):
         self.fault, self.pages = fault, {"/health": "", **models("someone", "m"), **(pages or {})}
-        self.seen, self.stored, self.prompt_logprobs = [], set(), []
+        self.seen, self.stored, self.prompt_logprobs, self.meta_info = [], set(), [], {}
         self.busy = self.port = 0
         self.go_on = asyncio.Event()
         self.runner = None

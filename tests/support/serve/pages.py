@@ -2,6 +2,8 @@
 
 from datetime import UTC, datetime
 
+NIXL_METRICS = 'vllm:nixl_bytes_transferred_count{engine="0",model_name="m"} 0.0\n'
+
 
 def models(owner, *names, adapters=(), share_weights=True):
     root = {"root": names[0]} if share_weights else {}
@@ -24,6 +26,12 @@ def vllm(*, model="m", ranks=1, started=None, served=0, size='kv_cache_size_toke
         lines.append(f"vllm:lora_requests_info{{{labels}}} {1.7e9 + time}")
     lines += [f"process_start_time_seconds {started}"] if started else []
     return {**models("vllm", model, adapters=adapters), "/metrics": "\n".join(lines) + "\n"}
+
+
+def nixl_ticket(request_id):
+    remote = {"engine_id": "e", "request_id": request_id, "block_ids": [[1, 2]], "host": "127.0.0.1", "port": 5600}
+    ticket = {f"remote_{name}": value for name, value in remote.items()}
+    return ticket | {"do_remote_prefill": True, "do_remote_decode": False, "tp_size": 1, "transfer_mode": "pull"}
 
 
 def sglang(*, model="m", ranks=1, started=1.0, waiting=0, served=0, adapters=()):

@@ -18,10 +18,12 @@ from tests.support.serve.process import free_port
 ROOT = Path(__file__).resolve().parents[3]
 GATEWAY_PYTHON = os.environ.get("RADIXLIB_GATEWAY_PYTHON") or str(ROOT / ".venv-gateways/bin/python")
 OURS, SGLANG_ROUTER, SMG = "radixlib serve", "sglang-router 0.3.2", "smg 1.13.0"
+VLLM_ROUTER = "vllm-router 0.1.17"
 COMMANDS = {
     OURS: [sys.executable, "-m", "radixlib", "serve"],
     SGLANG_ROUTER: [GATEWAY_PYTHON, "-m", "sglang_router.launch_router"],
     SMG: [GATEWAY_PYTHON, "-m", "smg.launch_router"],
+    VLLM_ROUTER: [GATEWAY_PYTHON, "-m", "vllm_router.launch_router"],
 }
 
 

@@ -27,7 +27,7 @@ class Entry:
 
 
 def entries_of(workers: Iterable[Worker], options: Options) -> list[Entry]:
-    if not (entries := [entry_of(worker, options) for worker in workers]):
+    if not (entries := [entry_of(worker, options) for worker in workers]) and options.config is None:
         raise ConfigError("there are no workers; give --worker-urls, --prefill and --decode, or --config")
     return entries
 

@@ -25,6 +25,7 @@ MAX_CHOICES = 1024
 DEFAULT_HOST_RATIO = 2
 PROGRESS = ("total_prefill_uncached_tokens", "decode_moments", "num_used_tokens")
 LOGPROBS = "input_token_logprobs"
+BY_TOKEN = (LOGPROBS, "input_top_logprobs", "input_token_ids_logprobs")
 
 Fields = dict[str, msgspec.Raw]
 decode_fields, decode_answer = msgspec.json.Decoder(Fields).decode, msgspec.json.Decoder(Fields | list[Fields]).decode
@@ -100,6 +101,8 @@ def rank_fields(path: str, rank: int) -> dict[str, Any]:
 
 def handover_fields(prefill: Worker, path: str, body: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """For the prefill worker's body, and for the decode worker's."""
+    if path == "/v1/completions" and body.get("echo") and body.get("logprobs") is not None:
+        raise HttpError(400, "SGLang's split pools give a prompt's log probabilities only on /generate")
     size = batch_size(path, body)
     rooms = [secrets.randbits(63) for _ in range(size or 1)]
     address = {"bootstrap_host": URL(prefill.base_url).host_subcomponent, "bootstrap_port": prefill.bootstrap_port}
@@ -137,7 +140,7 @@ class PromptLogprobs:
         self._is_stream = is_stream
         self._unfinished_line = b""
         documents = [line[5:] for line in prefill_answer.splitlines()] if is_stream else [prefill_answer]
-        self._known = {index: info[LOGPROBS] for document in documents for index, info in parse(document)[1].items()}
+        self._known = {index: info for document in documents for index, info in parse(document)[1].items()}
 
     def __call__(self, chunk: bytes) -> bytes:
         if not self._is_stream:
@@ -148,9 +151,17 @@ class PromptLogprobs:
     def _merge(self, document: bytes) -> bytes:
         answer, infos = parse(document)
         for index, info in infos.items():
-            items = [bytes(array)[1:-1].strip() for array in (self._known.get(index, b"[]"), info[LOGPROBS])]
-            info[LOGPROBS] = msgspec.Raw(b"[%b]" % b",".join(filter(None, items)))
+            for name, known in self._known.get(index, {}).items():
+                if name in BY_TOKEN and all(map(is_array, both := (known, info.get(name)))):
+                    items = [bytes(array)[1:-1].strip() for array in both]
+                    info[name] = msgspec.Raw(b"[%b]" % b",".join(filter(None, items)))
+                elif name.startswith(BY_TOKEN):  # also the same figures in a flat form
+                    info[name] = known
         return msgspec.json.encode(answer) if infos else document
+
+
+def is_array(value: msgspec.Raw | None) -> bool:
+    return value is not None and memoryview(value)[0] == ord("[")
 
 
 def parse(document: bytes) -> tuple[Any, dict[int, Any]]:
@@ -160,7 +171,7 @@ def parse(document: bytes) -> tuple[Any, dict[int, Any]]:
         infos = {}
         for place, one in enumerate(answer if isinstance(answer, list) else [answer]):
             one["meta_info"] = info = decode_fields(one["meta_info"])
-            if memoryview(info[LOGPROBS])[0] == ord("["):
+            if is_array(info[LOGPROBS]):
                 infos[msgspec.json.decode(one["index"]) if "index" in one else place] = info
         return answer, infos
     except (msgspec.DecodeError, KeyError, TypeError):

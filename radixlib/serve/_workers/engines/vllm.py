@@ -15,6 +15,7 @@ METRICS = (
     b"vllm:gpu_cache_usage_perc{",
     b"vllm:kv_offload_config_info{",
     b"vllm:lora_requests_info{",
+    b"vllm:nixl_bytes_transferred_count{",
     b"vllm:prompt_tokens_total{",
     b"vllm:generation_tokens_total{",
     b"vllm:engine_sleep_state{",
@@ -60,7 +61,7 @@ async def read_metrics(fetch: Fetch, facts: Facts) -> Facts:
         number: Rank() for number in sorted({int(one.labels["engine"]) for one in samples if "engine" in one.labels})
     }
     process = served = generated = None
-    is_asleep = False
+    facts, is_asleep = replace(facts, kv_connector=None), False
     adapter_uses = []
     for name, labels, value, *_ in samples:
         if name == "process_start_time_seconds":  # absent when several processes serve the API
@@ -79,6 +80,8 @@ async def read_metrics(fetch: Fetch, facts: Facts) -> Facts:
         elif name == "vllm:kv_offload_config_info":
             size = labels.get("cpu_kv_cache_size_tokens", "")
             ranks.setdefault(int(labels.get("engine", 0)), Rank()).host_capacity = int(size) if size.isdecimal() else 0
+        elif name == "vllm:nixl_bytes_transferred_count":
+            facts = replace(facts, kv_connector="nixl")
         else:
             ranks.setdefault(int(labels.get("engine", 0)), Rank()).kv_usage = value
     # Each set of adapters that ever ran together is a series, whose value is the last time that it did.
