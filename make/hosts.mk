@@ -175,14 +175,21 @@ $(LLAMA_MODEL): | $(GGUF_VENV)/.installed
 	$(GGUF_VENV)/bin/python tests/support/make_gguf.py $@.partial
 	mv $@.partial $@
 
-test-serve: test-llama-cpp test-gateway test-serve-soak test-litellm ## the next four
+test-serve: test-llama-cpp test-gateway test-kubernetes test-serve-soak test-litellm ## the next five
 
 test-llama-cpp: build $(VENV)/.extra-dev $(LLAMA_MODEL) | $(LLAMA_SERVER) ## `radixlib serve` in front of real llama.cpp servers
 	LLAMA_SERVER=$(LLAMA_SERVER) LLAMA_MODEL=$(LLAMA_MODEL) \
 		$(OFFLINE) $(BIN)/python -m pytest --capture=no tests/hosts/llama_cpp
 
-test-gateway: build $(VENV)/.extra-dev $(GATEWAYS_VENV)/.installed ## its hand-over beside the real sglang-router's
+test-gateway: build $(VENV)/.extra-dev $(GATEWAYS_VENV)/.installed ## its hand-over beside those of the real sglang-router and vllm-router
 	$(WITH_GATEWAYS) $(BIN)/python -m pytest tests/hosts/gateway
+
+$(VENV)-kubernetes/bin/kube-apiserver:
+	micromamba create --yes --quiet --prefix $(abspath $(VENV))-kubernetes --channel conda-forge \
+		kubernetes-server kubernetes-client etcd
+
+test-kubernetes: build $(VENV)/.extra-dev | $(VENV)-kubernetes/bin/kube-apiserver ## it beside a real Kubernetes API server
+	RADIXLIB_KUBERNETES=$(abspath $(VENV))-kubernetes/bin $(OFFLINE) $(BIN)/python -m pytest tests/hosts/kubernetes $(ARGS)
 
 test-serve-soak: build $(VENV)/.extra-serve ## it among workers that hang, refuse and die
 	$(BIN)/python -m benchmarks.serve.soak $(ARGS)

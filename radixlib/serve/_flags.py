@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 
@@ -40,6 +41,20 @@ def log_level(word: str) -> str:
     return level
 
 
+def labels(word: str) -> str:
+    """Several may be given as one word."""
+    pairs = word.replace(",", " ").split()
+    if not pairs or not all(re.fullmatch(r"\w[\w./-]*=[\w.-]*", pair, re.ASCII) for pair in pairs):
+        raise argparse.ArgumentTypeError(f"must be labels such as app=vllm, not {word!r}")
+    return ",".join(pairs)
+
+
+def namespace(word: str) -> str:
+    if not re.fullmatch(r"[a-z0-9-]{1,63}", word):
+        raise argparse.ArgumentTypeError(f"must be the name of a namespace, not {word!r}")
+    return word
+
+
 def kv_connector(word: str) -> str:
     if word not in ("nixl", "mooncake"):
         raise argparse.ArgumentTypeError(f"must be nixl or mooncake, not {word!r}")
@@ -75,6 +90,15 @@ FLAGS: dict[str, list[Flag]] = {
         ("disable-kv-events", None, "do not follow KV events, and send no session ids"),
         ("kv-connector", kv_connector, "nixl or mooncake, for vLLM's split pools; found out unless given"),
         ("dp-aware", None, "always on: each data-parallel rank is a worker"),
+    ],
+    "Kubernetes": [
+        ("service-discovery", None, "take the Pods that match a selector as workers"),
+        ("selector", labels, "the labels of regular workers"),
+        ("prefill-selector", labels, "the labels of prefill workers"),
+        ("decode-selector", labels, "the labels of decode workers"),
+        ("service-discovery-port", number(int, 1, 65535), "their port, unless an annotation gives it"),
+        ("service-discovery-namespace", namespace, "their namespace (default: the server's own)"),
+        ("kube-service-account", str, "the folder with token, ca.crt and namespace"),
     ],
     "clients": [
         ("host", str, "the address to listen on"),
@@ -123,6 +147,7 @@ FLAGS: dict[str, list[Flag]] = {
 VALUE_NAMES = {"config": "FILE", "capacity": "TOKENS", "headers": "NAME", "host": "ADDRESS", "port": "PORT"}
 VALUE_NAMES |= {"key": "KEY", "level": "LEVEL", "sync": "URL", "endpoint": "PATH", "secs": "SECONDS", "ms": "MS"}
 VALUE_NAMES |= {"alias": "ALIAS=MODEL", "origins": "URL", "connector": "NAME"}
+VALUE_NAMES |= {"selector": "KEY=VALUE", "namespace": "NAME", "account": "DIR"}
 REPEATABLE = ("api-key", "model-alias")
 LOG_LEVELS = {"trace": "debug", "debug": "debug", "info": "info", "warn": "warning", "error": "error"}
 
@@ -130,7 +155,7 @@ LOG_LEVELS = {"trace": "debug", "debug": "debug", "info": "info", "warn": "warni
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="radixlib serve",
-        usage="%(prog)s (--worker-urls URL... | --config FILE) [options]",
+        usage="%(prog)s (--worker-urls URL... | --config FILE | --service-discovery) [options]",
         description=DESCRIPTION,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         argument_default=argparse.SUPPRESS,
@@ -143,7 +168,7 @@ def make_parser() -> argparse.ArgumentParser:
                 add(f"--{name}", action="store_true", help=text)
                 continue
             default = getattr(DEFAULTS, name.replace("-", "_"))
-            is_list = name in ("routing-key-headers", "cors-allowed-origins")
+            is_list = name in ("routing-key-headers", "cors-allowed-origins") or kind is labels
             text += f" (default: {' '.join(default) if is_list else default})" if default else ""
             action, value = "append" if name in REPEATABLE else "store", VALUE_NAMES.get(name.rpartition("-")[2], "N")
             add(f"--{name}", action=action, type=kind, nargs="*" if is_list else None, metavar=value, help=text)
@@ -166,12 +191,16 @@ def parse_options(argv: Sequence[str]) -> Options:
     if "queue" not in given:  # these are then named in the warning
         unused = [name for name in ("queue_size", "queue_timeout_secs") if given.pop(name, None) is not None]
         router_flags += [f"--{name}" for name in unused]
+    if "service_discovery" not in given:
+        router_flags += [f"--{name}" for name in given if name.endswith("selector")]
     if given.get("max_payload_size", 0) > DEFAULTS.max_buffered_size:
         given.setdefault("max_buffered_size", given["max_payload_size"])
     aliases = set(given.pop("model_alias", ()))
     options = Options(**given, model_alias=dict(aliases), router_flags=router_flags)
     if len(options.model_alias) < len(aliases):
         parser.error("--model-alias gives one name to two models")
+    if not all(options.selectors.values()):
+        parser.error("--service-discovery needs --selector, or both --prefill-selector and --decode-selector")
     if options.queue and not options.queue_size:
         parser.error("--queue needs a --queue-size of at least 1")
     if options.max_buffered_size < options.max_payload_size:

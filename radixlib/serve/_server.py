@@ -3,15 +3,18 @@
 import asyncio
 from collections.abc import Iterable
 from contextlib import AsyncExitStack
+from pathlib import Path
 from typing import Self
 
 from radixlib import ConfigError, Router, Worker
+from radixlib.serve._http.api_server import ApiServer
 from radixlib.serve._http.clients import Listener
 from radixlib.serve._http.pages import PageClient
 from radixlib.serve._http.relay import Relay, default_threads
 from radixlib.serve._http.workers import Connections
 from radixlib.serve._requests.handler import Handler
-from radixlib.serve._workers.discovery.listed import entries_of
+from radixlib.serve._workers.discovery.kubernetes import PodWatch
+from radixlib.serve._workers.discovery.listed import Entry, entries_of
 from radixlib.serve._workers.roster import Roster
 from radixlib.serve.options import Options
 
@@ -23,10 +26,16 @@ class Server:
 
     def __init__(self, router: Router, options: Options) -> None:
         self.router, self._options = router, options
+        self._listed: list[Entry] = []
+        self.watches: list[PodWatch] = []
+        if options.selectors:
+            get_pods = ApiServer(Path(options.kube_service_account), options.service_discovery_namespace).get_pods
+            self.watches = [PodWatch(role, get_pods, options, self._configure) for role in options.selectors]
         self._connections = Connections(options.connect_timeout_secs)
         self._page_client = PageClient(options.worker_key, options.health_check_timeout_secs)
         self.roster = Roster(router, self._page_client.get, options)
         self._handler = Handler(router, self.roster, self._connections, options)
+        self._handler.pages.knows_workers = lambda: all(watch.has_listed for watch in self.watches)
         self._clients, self._scrapers = Listener(self._handler.handle), Listener(self._handler.pages.handle_scrape)
 
     async def __aenter__(self) -> Self:
@@ -39,6 +48,9 @@ class Server:
             started.push_async_callback(self._page_client.close)
             started.push_async_callback(self.roster.close)
             self.set_workers(self.router.workers)
+            for watch in self.watches:
+                started.push_async_callback(stop, asyncio.create_task(watch.run()))
+            await asyncio.gather(*(watch.asked.wait() for watch in self.watches))
             await self.roster.wait_for_first_look()
             if options.sync is not None:
                 await self._join_replicas(options.sync, started)
@@ -67,16 +79,21 @@ class Server:
 
     @property
     def waiting(self) -> int:
-        return len(self._handler.line)
+        return self._handler.placer.waiting
 
     def set_workers(self, workers: Iterable[Worker]) -> None:
-        self.roster.configure(entries_of(workers, self._options))
+        """Besides the Pods."""
+        self._listed = entries_of(workers, self._options)
+        self._configure()
 
     async def drain(self) -> None:
         """Take no more requests, and wait for those that are open."""
         drained = self._handler.drain()
         await self._clients.stop_accepting()
         await drained.wait()
+
+    def _configure(self) -> None:
+        self.roster.configure([*(entry for watch in self.watches for entry in watch.entries), *self._listed])
 
     async def _join_replicas(self, url: str, started: AsyncExitStack) -> None:
         """Once the workers' ranks are known, since what the others have stored of an unknown worker is dropped."""
@@ -89,3 +106,8 @@ class Server:
         started.push_async_callback(asyncio.to_thread, sync.close)
         self._handler.metrics.add_gauge("sync_connected", "1 while Redis answers.", lambda: sync.stats()["connected"])
         await asyncio.to_thread(sync.wait_until_warm, WARM_UP_SECONDS)
+
+
+async def stop(task: asyncio.Task[None]) -> None:
+    task.cancel()
+    await asyncio.wait([task])

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from radixlib import Role
 from radixlib.gateway.arguments import MEDIA_TOKENS
 from radixlib.gateway.retries import RetryPolicy
 
@@ -19,6 +20,14 @@ class Options:
     kv_replay_port: int | None = None
     disable_kv_events: bool = False
     kv_connector: str | None = None
+
+    service_discovery: bool = False
+    selector: Sequence[str] = ()
+    prefill_selector: Sequence[str] = ()
+    decode_selector: Sequence[str] = ()
+    service_discovery_port: int = 80
+    service_discovery_namespace: str | None = None
+    kube_service_account: str = "/var/run/secrets/kubernetes.io/serviceaccount"
 
     host: str = "127.0.0.1"
     port: int = 30000
@@ -57,6 +66,15 @@ class Options:
     disable_health_check: bool = False
     load_monitor_interval: float = 5
     disable_load_monitoring: bool = False
+
+    @property
+    def selectors(self) -> dict[Role, Sequence[str]]:
+        """The labels of each role's Pods. As in the gateways, those of split pools win."""
+        if not self.service_discovery:
+            return {}
+        if self.prefill_selector or self.decode_selector:
+            return {"prefill": self.prefill_selector, "decode": self.decode_selector}
+        return {"regular": self.selector}
 
     @property
     def worker_key(self) -> str | None:

@@ -34,15 +34,15 @@ EVENT_ENDS = (b"\n\n", b"\n\r\n")
 class Handler:
     def __init__(self, router: Router, roster: Roster, connections: WorkerConnections, options: Options) -> None:
         self._router, self._options, self._keys = router, options, Keys(options.api_key)
-        self._placer = Placer(router, roster, options)
+        self.placer = Placer(router, roster, options)
         self._cors = Cors(options.cors_allowed_origins)
         self._upstream = Upstream(connections, roster.monitors, options)
         self._budget = Budget(options.max_buffered_size)
         self._drained: asyncio.Event | None = None  # made when draining starts
-        self.line, self.in_flight = self._placer.line, 0
+        self.line, self.in_flight = self.placer.line, 0
         self.metrics = Metrics(router)
         self.metrics.add_gauge("requests_in_flight", "Requests that are open.", lambda: self.in_flight)
-        self.metrics.add_gauge("requests_waiting", "Requests that are in the queue.", lambda: len(self.line))
+        self.metrics.add_gauge("requests_waiting", "Requests that are in the queue.", lambda: self.placer.waiting)
         self.metrics.add_gauge("buffered_bytes", "Of bodies and answers that are held.", lambda: self._budget.used)
         self.pages = StatusPages(router, roster, self._keys, self.metrics)
 
@@ -106,7 +106,7 @@ class Handler:
 
     async def _attempt(self, call: Call, client: Client, on_answer: Callable[[], None]) -> Reply | None:
         """Tries workers until one answers. Returns the reply to send, or None once it has been sent."""
-        route: Route | None = await self._placer.first_route(call)
+        route: Route | None = await self.placer.first_route(call)
         failures: list[AttemptError] = []
         while route is not None:
             if logger.isEnabledFor(logging.DEBUG):
@@ -124,20 +124,20 @@ class Handler:
                         return await self._answer(route, answer, client)
                 except AttemptError as failure:
                     failures.append(failure.with_traceback(None))
-                    self._placer.report(route, failure)
+                    self.placer.report(route, failure)
                 except HttpError:
                     route.cancel()
                     raise
                 finally:
                     self.line.wake()
-            route = await self._placer.next_route(call, route, failures)
+            route = await self.placer.next_route(call, route, failures)
         return most_telling_reply(failures)
 
     async def _answer(self, route: Route, answer: Answer, client: Client) -> Reply | None:
         call = answer.call
         call.data = b""  # no retry can follow
         call.holding.resize(len(answer.held))
-        self._placer.note_answer(call, answer.worker)
+        self.placer.note_answer(call, answer.worker)
         self._remember(answer)
         if not call.runs_model or call.is_background:
             route.cancel()  # its quick answer says nothing of the worker's speed

@@ -32,8 +32,38 @@ class Placer:
         self._router, self._roster = router, roster
         self._queues, self._retry_policy = options.queue, options.retry_policy
         self.line = WaitingLine(RouteQueue(router, max_length=options.queue_size, max_wait=options.queue_timeout_secs))
+        self._options, self._waiting_for_workers = options, 0
+
+    @property
+    def waiting(self) -> int:
+        return len(self.line) + self._waiting_for_workers
 
     async def first_route(self, call: Call) -> Route:
+        try:
+            return await self._route_among_known(call)
+        except HttpError as error:
+            roster = self._roster
+            may_change = roster.has_newcomers or (self._queues and not roster.is_staffed.is_set())
+            if error.status != 503 or not may_change:
+                raise
+        call.parsed = None
+        if self._queues:
+            await self._wait_for_workers()
+        await roster.wait_for_first_look()
+        return await self._route_among_known(call)
+
+    async def _wait_for_workers(self) -> None:
+        """So that a fleet can scale from zero."""
+        if self.waiting >= self._options.queue_size:
+            raise HttpError(429, "the queue is full")
+        self._waiting_for_workers += 1
+        try:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._roster.is_staffed.wait(), self._options.queue_timeout_secs)
+        finally:
+            self._waiting_for_workers -= 1
+
+    async def _route_among_known(self, call: Call) -> Route:
         try:
             wanted = self._route_arguments(call)
         except HttpError as error:

@@ -1,6 +1,7 @@
 """The routes that the server answers itself."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from radixlib import Router
@@ -17,6 +18,7 @@ PROBES = ("/liveness", "/readiness", "/health")  # each asks more than the one b
 class StatusPages:
     def __init__(self, router: Router, roster: Roster, keys: Keys, metrics: Metrics) -> None:
         self._router, self._roster, self._keys, self._metrics = router, roster, keys, metrics
+        self.knows_workers: Callable[[], bool] = lambda: True
 
     async def page_for(self, client: Client, *, is_draining: bool) -> Reply:
         path = client.path
@@ -41,6 +43,8 @@ class StatusPages:
     def _probe(self, path: str, is_draining: bool) -> Reply:
         if is_draining and path != "/liveness":
             raise HttpError(503, "the server is shutting down")
+        if path == "/readiness" and not self.knows_workers():
+            raise HttpError(503, "the Pods have not been listed yet")
         if path == "/health":
             roles = {worker.role for worker in self._router.workers if worker.healthy}
             if "regular" not in roles and roles != {"prefill", "decode"}:

@@ -37,6 +37,11 @@ class Roster:
         self._refreshed_at = -math.inf
         # Names that vLLM answered to before any worker listed them, and whether that still seems to work everywhere.
         self._loads_on_demand: dict[str, bool] = {}
+        self.is_staffed = asyncio.Event()  # it has a regular worker, or one of each split pool
+
+    @property
+    def has_newcomers(self) -> bool:
+        return not all(monitor.looked.is_set() for monitor in self.monitors.values())
 
     @property
     def catalog(self) -> Catalog:
@@ -47,16 +52,18 @@ class Roster:
 
     def configure(self, wanted: Sequence[Entry]) -> None:
         """Make these the workers. Those that stay keep their index, and those that go finish their requests."""
-        entries = {entry.url: entry for entry in wanted}
+        entries, replaced = {entry.url: entry for entry in wanted}, set()
         for old in [entry for group in self._entries.values() for entry in group]:
             if entries.get(old.url) == old:
                 entries[old.url].workers = old.workers
             else:
                 self._remove(old)
+                if old.pod is not None:  # what its monitor knows is not true of the next Pod at that address
+                    replaced.add(old.base_url)
         self._entries = {}
         for entry in entries.values():
             self._entries.setdefault(entry.base_url, []).append(entry)
-        for base_url in self.monitors.keys() - self._entries.keys():
+        for base_url in self.monitors.keys() - self._entries.keys() | replaced:
             self.monitors[base_url].looked.set()
             self._slow.discard(self.monitors.pop(base_url))
             self._tasks.pop(base_url).cancel()
@@ -67,6 +74,8 @@ class Roster:
         for monitor in self.monitors.values():
             self._update(monitor, restarted=False)
         self._is_catalog_stale = True
+        roles = {entry.role for entry in entries.values()}
+        self.is_staffed.set() if "regular" in roles or len(roles) > 1 else self.is_staffed.clear()
 
     async def wait_for_first_look(self) -> None:
         for monitor in list(self.monitors.values()):
@@ -170,7 +179,8 @@ class Roster:
             for worker in entry.workers:
                 number = worker.rank or 0
                 rank = facts.ranks[number] if number < len(facts.ranks) else Rank()
-                router.set_healthy(worker.url, is_up and (monitor.is_identified or entry.model is not None))
+                is_known = monitor.is_identified or entry.model is not None
+                router.set_healthy(worker.url, is_up and is_known and entry.is_ready)
                 router.set_max_load(worker.url, entry.max_load)
                 if (capacity := entry.capacity or facts.cached_tokens(rank) or worker.capacity) != worker.capacity:
                     router.set_capacity(worker.url, capacity)

@@ -24,11 +24,19 @@ class Entry:
     capacity: int | None = field(compare=False)
     max_load: int | None = field(compare=False)
     workers: list[Worker] = field(compare=False, default_factory=list)  # in the router: itself, or one for each rank
+    pod: str | None = None  # its uid
+    is_ready: bool = field(compare=False, default=True)
 
 
 def entries_of(workers: Iterable[Worker], options: Options) -> list[Entry]:
-    if not (entries := [entry_of(worker, options) for worker in workers]) and options.config is None:
-        raise ConfigError("there are no workers; give --worker-urls, --prefill and --decode, or --config")
+    entries = [entry_of(worker, options) for worker in workers]
+    if not (entries or options.config or options.selectors):
+        raise ConfigError(
+            "there are no workers; give --worker-urls, --prefill and --decode, --config or --service-discovery"
+        )
+    roles = {entry.role for entry in entries if entry.model is None} | options.selectors.keys()
+    if "regular" in roles and len(roles) > 1:
+        raise ConfigError("a model's workers are either all regular, or all split into prefill and decode")
     return entries
 
 
@@ -41,9 +49,11 @@ def entry_of(worker: Worker, options: Options) -> Entry:
         raise ConfigError(f"the URL of the worker at {url.host} holds a password; use --api-key")
     if url.scheme not in ("http", "https") or not url.host or url.query_string or url.fragment:
         raise ConfigError(f"a worker's URL must look like http://host:port, not {worker.url.partition('?')[0]!r}")
-    ports = {"kv_events": options.kv_events_port, "kv_replay": options.kv_replay_port}
-    endpoints = {
-        key: f"tcp://{url.host_subcomponent}:{port + (worker.rank or 0)}" for key, port in ports.items() if port
-    }
+    endpoints = event_endpoints(url, worker.rank or 0, options)
     identity = worker.url, worker.base_url, worker.rank, worker.role, worker.model, worker.bootstrap_port
     return Entry(*identity, {**endpoints, **worker.metadata}, options.capacity or worker.capacity, worker.max_load)
+
+
+def event_endpoints(url: URL, rank: int, options: Options) -> dict[str, Any]:
+    ports = {"kv_events": options.kv_events_port, "kv_replay": options.kv_replay_port}
+    return {key: f"tcp://{url.host_subcomponent}:{port + rank}" for key, port in ports.items() if port}
