@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 
 from radixlib import ConfigError, EvictionSpec, Route, RoutingPolicySpec
+from radixlib import events as kv_events
 from radixlib._core.arguments import check_flag, check_int, check_number
-from radixlib.events import EventsMissed
 from radixlib.replay._common.runs import Progress, check_capacity, is_optimal, label_of, warmup_requests
 from radixlib.replay._simulation.arrivals import Arrivals
 from radixlib.replay._simulation.engine import ENGINES, Engine, RoutedJob
@@ -165,7 +165,7 @@ class _Simulation:
             )
             publish = partial(self._proxies.apply_events, url) if events and prefills else None
             if publish is not None:
-                publish([EventsMissed()])  # as a subscription begins
+                publish([kv_events.EventsMissed()])  # as a subscription begins
             self._memories.append(memory)
             self._engines[url] = ENGINES[order](
                 timeline, self._log, hardware, memory, number=number, on_answer=self._arrivals.answered, publish=publish

@@ -97,9 +97,11 @@ async def test_salts_keep_prefixes_apart(fleet):
     await fleet.start(None, flags="")
     for salt in ["a", "b", None]:
         await fleet.chat("x" * 4000, cache_salt=salt)
-    assert fleet.router.stats().matched_tokens == 0
+    before = fleet.router.stats()
+    assert before.matched_tokens == 0
     await fleet.chat("x" * 4000, cache_salt="b")
-    assert fleet.router.stats().matched_tokens > 900
+    after = fleet.router.stats()  # the engine's counts have changed how many characters make a token
+    assert after.matched_tokens > 0.9 * (after.input_tokens - before.input_tokens) > 0
 
 
 @in_fleet

@@ -8,13 +8,11 @@ cimport cython
 from cpython.exc cimport PyErr_SetFromErrno
 from libc.errno cimport EAGAIN, EINTR, errno
 from libc.stdint cimport uint32_t
-from libc.stdlib cimport free, malloc
+from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 from posix.unistd cimport write
 
-from radixlib._core.arguments cimport check_int
-from radixlib._core.memory cimport allocate_zeroed, deallocate
 from radixlib.gateway._markers cimport ends_event, next_marker
 
 
@@ -75,12 +73,13 @@ cdef class Passage:
     cdef Stream* streams
     cdef Py_ssize_t size
 
-    def __cinit__(self, size):
-        self.size = check_int(size, "size", 1, 2**20)
-        self.streams = <Stream*>allocate_zeroed(self.size * sizeof(Stream))
+    def __cinit__(self, unsigned int size):
+        self.size, self.streams = size, <Stream*>calloc(size, sizeof(Stream))
+        if self.streams == NULL:
+            raise MemoryError
 
     def __dealloc__(self):
-        deallocate(self.streams)
+        free(self.streams)
 
     def run(self, int epoll, int stopped_pipe):
         """One thread's work, until `epoll` reports an event of `stopped_pipe`.

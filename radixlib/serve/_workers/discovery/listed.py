@@ -7,6 +7,7 @@ from typing import Any
 from yarl import URL
 
 from radixlib import ConfigError, Role, Worker
+from radixlib.routing.config import read_config
 from radixlib.serve.options import Options
 
 
@@ -30,10 +31,10 @@ class Entry:
 
 def entries_of(workers: Iterable[Worker], options: Options) -> list[Entry]:
     entries = [entry_of(worker, options) for worker in workers]
-    if not (entries or options.config or options.selectors):
-        raise ConfigError(
-            "there are no workers; give --worker-urls, --prefill and --decode, --config or --service-discovery"
-        )
+    # An empty fleet must be asked for, or a file that was cut short would stop all traffic.
+    if not (entries or options.selectors or (options.config and "workers" in read_config(options.config).table)):
+        ways = "--worker-urls, --prefill and --decode, --service-discovery, or `workers` in --config, which may be []"
+        raise ConfigError(f"there are no workers; give {ways}")
     roles = {entry.role for entry in entries if entry.model is None} | options.selectors.keys()
     if "regular" in roles and len(roles) > 1:
         raise ConfigError("a model's workers are either all regular, or all split into prefill and decode")
