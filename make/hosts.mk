@@ -192,7 +192,7 @@ test-kubernetes: build $(VENV)/.extra-dev | $(VENV)-kubernetes/bin/kube-apiserve
 	RADIXLIB_KUBERNETES=$(abspath $(VENV))-kubernetes/bin $(OFFLINE) $(BIN)/python -m pytest tests/hosts/kubernetes $(ARGS)
 
 test-serve-soak: build $(VENV)/.extra-serve ## it among workers that hang, refuse and die
-	$(BIN)/python -m benchmarks.serve.soak $(ARGS)
+	$(OFFLINE) $(BIN)/python -m benchmarks.serve.soak $(ARGS)
 
 test-litellm: build $(LITELLM_VENV)/.installed ## the callback in the real LiteLLM
 	$(OFFLINE) $(LITELLM_VENV)/bin/python -m pytest --noconftest tests/hosts/litellm

@@ -192,7 +192,7 @@ def parse_options(argv: Sequence[str]) -> Options:
         unused = [name for name in ("queue_size", "queue_timeout_secs") if given.pop(name, None) is not None]
         router_flags += [f"--{name}" for name in unused]
     if "service_discovery" not in given:
-        router_flags += [f"--{name}" for name in given if name.endswith("selector")]
+        router_flags += [f"--{name}" for name in given if name.endswith("selector") or "discovery" in name]
     if given.get("max_payload_size", 0) > DEFAULTS.max_buffered_size:
         given.setdefault("max_buffered_size", given["max_payload_size"])
     aliases = set(given.pop("model_alias", ()))

@@ -57,6 +57,12 @@ def test_discovery_that_cannot_work_is_refused(flags, host, cause, tmp_path, mon
 
 
 @in_fleet
+async def test_discoverys_flags_are_named_in_a_warning_while_it_is_off(fleet):
+    with pytest.warns(UserWarning, match="--selector --service-discovery-port"):
+        await fleet.start(None, flags="--selector a=b --service-discovery-port 8000")
+
+
+@in_fleet
 async def test_the_wait_for_a_first_worker_has_the_queues_limits(fleet, tmp_path):
     (config := tmp_path / "router.json").write_text(json.dumps({"workers": []}))
     await fleet.serve("--config", str(config), "--queue", "--queue-size", "1", "--queue-timeout-secs", "1")
