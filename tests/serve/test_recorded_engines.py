@@ -90,15 +90,21 @@ async def test_a_sleeping_vllm_is_out_until_it_wakes(fleet):
     assert (await fleet.post(CHAT, chat_body()))[0] == 200
 
 
-@in_fleet
-async def test_sglangs_two_http_processes_are_one_start(fleet):
-    await replay(fleet, "sglang", "chat, streamed", flags=QUICK)
+async def restart_with_two_processes(fleet, engine):
+    """The restart must be noticed. One chat follows it."""
+    await replay(fleet, engine, "chat, streamed", flags=QUICK)
     (mock,), router = fleet.engines, fleet.router
     await fleet.post(CHAT, chat_body("word " * 100))
     assert router.stats().index_size
     mock.state = "restarted with two processes"
     await until(lambda: not router.stats().index_size)
     await fleet.post(CHAT, chat_body("word " * 100))
+    return mock, router
+
+
+@in_fleet
+async def test_sglangs_two_http_processes_are_one_start(fleet):
+    mock, router = await restart_with_two_processes(fleet, "sglang")
     exchange = mock.exchanges[f"/v1/loads?include=core, {mock.state}"]
     report = json.loads(exchange["body"])
     for later in (0.01, 0, 0.01):  # each process tells its own start, to a tick of the clock
@@ -109,13 +115,7 @@ async def test_sglangs_two_http_processes_are_one_start(fleet):
 
 @in_fleet
 async def test_vllm_with_two_api_processes_names_no_start_but_its_counters_show_one(fleet):
-    await replay(fleet, "vllm", "chat, streamed", flags=QUICK)
-    (mock,), router = fleet.engines, fleet.router
-    await fleet.post(CHAT, chat_body("word " * 100))
-    assert router.stats().index_size
-    mock.state = "restarted with two processes"
-    await until(lambda: not router.stats().index_size)
-    await fleet.post(CHAT, chat_body("word " * 100))
+    _, router = await restart_with_two_processes(fleet, "vllm")
     await asyncio.sleep(0.1)
     assert router.stats().index_size and router.workers[0].capacity and len(router.workers) == 1
 

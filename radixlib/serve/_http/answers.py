@@ -18,9 +18,8 @@ class AnswerParser:
         self.headers: list[tuple[str, str]] = []
         self.pieces: list[bytes] = []  # of the body, for the reader to take
         self.is_whole = self.allows_another = False
-        self.is_between_chunks = (
-            False  # so whole chunks may be taken from the socket, and the parser goes on after them
-        )
+        # Then whole chunks may be taken from the socket, and the parser goes on after them.
+        self.is_between_chunks = False
         self._has_framing = False  # without which the body ends when the connection does
         self._headway = 0  # bytes since the last piece of the body
 

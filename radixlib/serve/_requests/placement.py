@@ -42,14 +42,13 @@ class Placer:
         try:
             return await self._route_among_known(call)
         except HttpError as error:
-            roster = self._roster
-            may_change = roster.has_newcomers or (self._queues and not roster.is_staffed.is_set())
-            if error.status != 503 or not may_change:
+            awaits_workers = self._queues and not self._roster.is_staffed.is_set()
+            if error.status != 503 or not (awaits_workers or self._roster.has_newcomers):
                 raise
         call.parsed = None
         if self._queues:
             await self._wait_for_workers()
-        await roster.wait_for_first_look()
+        await self._roster.wait_for_first_look()
         return await self._route_among_known(call)
 
     async def _wait_for_workers(self) -> None:

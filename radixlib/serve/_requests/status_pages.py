@@ -10,7 +10,7 @@ from radixlib.serve._requests.keys import Keys
 from radixlib.serve._requests.metrics import Metrics
 from radixlib.serve._requests.routes import PATHS
 from radixlib.serve._requests.wire import Client
-from radixlib.serve._workers.roster import Roster
+from radixlib.serve._workers.roster import Roster, can_answer
 
 PROBES = ("/liveness", "/readiness", "/health")  # each asks more than the one before
 
@@ -45,10 +45,8 @@ class StatusPages:
             raise HttpError(503, "the server is shutting down")
         if path == "/readiness" and not self.knows_workers():
             raise HttpError(503, "the Pods have not been listed yet")
-        if path == "/health":
-            roles = {worker.role for worker in self._router.workers if worker.healthy}
-            if "regular" not in roles and roles != {"prefill", "decode"}:
-                raise HttpError(503, "no healthy worker can answer a request")
+        if path == "/health" and not can_answer({worker.role for worker in self._router.workers if worker.healthy}):
+            raise HttpError(503, "no healthy worker can answer a request")
         return json_reply({"status": "ok"})
 
     def _describe_workers(self) -> list[dict[str, Any]]:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 
-from radixlib import Router, Worker
+from radixlib import Role, Router, Worker
 from radixlib.serve._workers.catalog import Catalog, Listing
 from radixlib.serve._workers.discovery.listed import Entry
 from radixlib.serve._workers.engines.base import Rank
@@ -20,6 +20,10 @@ POLL_GAP = 0.002  # seconds between two engines' polls, where all are due at onc
 REFRESH_GAP = 0.1  # the fewest seconds between two refreshes of the models, besides that gap for each engine
 REFRESH_TIMEOUT = 2
 MAX_UNLISTED_NAMES = 1024
+
+
+def can_answer(roles: set[Role]) -> bool:
+    return "regular" in roles or roles == {"prefill", "decode"}
 
 
 class Roster:
@@ -37,7 +41,7 @@ class Roster:
         self._refreshed_at = -math.inf
         # Names that vLLM answered to before any worker listed them, and whether that still seems to work everywhere.
         self._loads_on_demand: dict[str, bool] = {}
-        self.is_staffed = asyncio.Event()  # it has a regular worker, or one of each split pool
+        self.is_staffed = asyncio.Event()  # its workers could answer, if they are healthy
 
     @property
     def has_newcomers(self) -> bool:
@@ -74,8 +78,7 @@ class Roster:
         for monitor in self.monitors.values():
             self._update(monitor, restarted=False)
         self._is_catalog_stale = True
-        roles = {entry.role for entry in entries.values()}
-        self.is_staffed.set() if "regular" in roles or len(roles) > 1 else self.is_staffed.clear()
+        self.is_staffed.set() if can_answer({entry.role for entry in entries.values()}) else self.is_staffed.clear()
 
     async def wait_for_first_look(self) -> None:
         for monitor in list(self.monitors.values()):

@@ -76,8 +76,8 @@ class PodEntries:
         except ValueError as error:
             warn_once(pod.metadata.name, str(error))
             return
+        address = URL.build(scheme="http", host=pod.status.address)
         for place, port in enumerate(ports):
-            address = URL.build(scheme="http", host=pod.status.address)
             url, bootstrap_port = f"{address}:{port}", bootstrap[place % len(bootstrap)] if bootstrap else None
             metadata = event_endpoints(address, 0, options) if len(ports) == 1 else {}
             identity = url, url, None, self._role, None, bootstrap_port, metadata

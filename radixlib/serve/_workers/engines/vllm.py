@@ -60,8 +60,8 @@ async def read_metrics(fetch: Fetch, facts: Facts) -> Facts:
     ranks = {
         number: Rank() for number in sorted({int(one.labels["engine"]) for one in samples if "engine" in one.labels})
     }
-    process = served = generated = None
-    facts, is_asleep = replace(facts, kv_connector=None), False
+    process = served = generated = connector = None
+    is_asleep = False
     adapter_uses = []
     for name, labels, value, *_ in samples:
         if name == "process_start_time_seconds":  # absent when several processes serve the API
@@ -81,7 +81,7 @@ async def read_metrics(fetch: Fetch, facts: Facts) -> Facts:
             size = labels.get("cpu_kv_cache_size_tokens", "")
             ranks.setdefault(int(labels.get("engine", 0)), Rank()).host_capacity = int(size) if size.isdecimal() else 0
         elif name == "vllm:nixl_bytes_transferred_count":
-            facts = replace(facts, kv_connector="nixl")
+            connector = "nixl"
         else:
             ranks.setdefault(int(labels.get("engine", 0)), Rank()).kv_usage = value
     # Each set of adapters that ever ran together is a series, whose value is the last time that it did.
@@ -90,7 +90,8 @@ async def read_metrics(fetch: Fetch, facts: Facts) -> Facts:
     adapters = list(dict.fromkeys(names))[: int(adapter_uses[0][1]["max_lora"])] if adapter_uses else []
     known = list(ranks.values())[:MAX_RANKS]
     facts = replace(facts, ranks=known, loaded_adapters=adapters, process=process, is_asleep=is_asleep)
-    return replace(facts, tokens_served=served, progress=None if generated is None else (served, generated))
+    progress = None if generated is None else (served, generated)
+    return replace(facts, tokens_served=served, progress=progress, kv_connector=connector)
 
 
 def port_of(endpoint: str | None) -> int | None:

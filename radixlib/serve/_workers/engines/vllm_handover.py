@@ -47,7 +47,6 @@ def prefill_fields(path: str, body: Mapping[str, Any], transfer: Fields) -> Fiel
     fields = {TICKET: FOR_PREFILL | transfer, "stream": False, "stream_options": UNSET}
     if path == "/v1/responses":
         return fields | {"max_output_tokens": 1, "store": False}
-    # Earlier releases keep no KV for an answer that stops by itself, so it must reach its limit.
     limits = ["max_tokens", "min_tokens", *filter(body.get, ["max_completion_tokens"])]
     return fields | dict.fromkeys(limits, 1)
 
