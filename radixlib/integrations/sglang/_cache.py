@@ -20,9 +20,9 @@ from radixlib.integrations.sglang._support import logger
 
 # SGLang's media ids have 63 bits. The tree takes each id as two 32-bit words, so its lengths are twice SGLang's.
 _WORDS = 2
-# SGLang asks for one decode step's shortfall. Freeing only that would mean an eviction on nearly every step.
-_EVICTION_FLOOR_TOKENS = 1024
-_EVICTION_FLOOR_SHARE = 1 / 128  # of the pool, at most
+# SGLang asks for one step's shortfall. Freeing only that would mean an eviction on nearly every step.
+_SPARE_TOKENS = 1024
+_SPARE_SHARE = 1 / 128  # of the pool, at most
 _PRIORITY_LIMIT = 2**63 - 2
 # The options with which a policy does what SGLang's policy of that name does.
 _POLICY_DEFAULTS = {"slru": {"protected_fraction": 1.0}}
@@ -40,7 +40,7 @@ class RadixlibCache(BasePrefixCache):  # type: ignore[misc]
         self.token_to_kv_pool_allocator = allocator = params.token_to_kv_pool_allocator
         self.page_size = self.logical_page_size = params.page_size
         self._is_eagle: bool = params.is_eagle
-        self._eviction_floor = min(_EVICTION_FLOOR_TOKENS, int(allocator.size * _EVICTION_FLOOR_SHARE))
+        self._spare_tokens = min(_SPARE_TOKENS, int(allocator.size * _SPARE_SHARE))
 
         name = params.eviction_policy.lower()
         eviction = {**_POLICY_DEFAULTS.get(name, {}), **(params.eviction_policy_config or {}), "name": name}
@@ -124,7 +124,7 @@ class RadixlibCache(BasePrefixCache):  # type: ignore[misc]
         if params.num_tokens <= 0:
             return EvictResult()
         started = time.perf_counter()
-        slots = self.tree.evict(max(params.num_tokens, self._eviction_floor) * _WORDS).slots
+        slots = self.tree.evict((params.num_tokens + self._spare_tokens) * _WORDS).slots
         tokens = len(slots) * self.page_size
         if tokens:
             self._pages.release(slots)

@@ -21,13 +21,17 @@ def namespace_of(request: Any) -> Namespace:
     return salt
 
 
+def is_text(request: Any) -> bool:
+    return not request.mm_features and request.prompt_embeds is None
+
+
 def key_of(request: Any, block_size: int, start: int = 0, end: int | None = None) -> Tokens:
     """The tokens from `start` to `end`. Those in a block with media or embeddings are masked by their identity.
 
     The whole block is, so that an image whose first token ends a block is told apart by more than one token's bits.
     """
     tokens = request._all_token_ids if start == 0 and end is None else request._all_token_ids[start:end]
-    if not request.mm_features and request.prompt_embeds is None:
+    if is_text(request):
         return tokens  # type: ignore[no-any-return]
     first, offset = divmod(start, block_size)
     masks = np.zeros((-(-(offset + len(tokens)) // block_size), block_size), np.uint32)

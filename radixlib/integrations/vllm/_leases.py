@@ -1,52 +1,26 @@
 """The `leases` manager: a `CacheManager` in the place of vLLM's `KVCacheManager`."""
 
-from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from vllm.v1.request import RequestStatus
-
-from radixlib import CacheManager, CapacityError, Lease, RadixError
+from radixlib import CacheManager, Lease, RadixError
 from radixlib._core.ids import token_array
 from radixlib.integrations._gain_log import GainLog
+from radixlib.integrations._vllm_steps import NO_BLOCKS, BlockIds, Running, Steps
 from radixlib.integrations.vllm._endings import Endings
 from radixlib.integrations.vllm._events import EventTranslator
-from radixlib.integrations.vllm._keys import key_of, namespace_of
-from radixlib.integrations.vllm._requests import logger, priority_of, was_preempted
-
-_QUEUED = (RequestStatus.WAITING, RequestStatus.PREEMPTED)
+from radixlib.integrations.vllm._keys import is_text, key_of, namespace_of
+from radixlib.integrations.vllm._requests import QUEUED, logger, priority_of, was_preempted
 
 
-@dataclass(slots=True)
-class BlockIds:
-    """What the scheduler needs of vLLM's `KVCacheBlocks`."""
-
-    ids: list[int]
-
-    def get_block_ids(self, allow_none: bool = False) -> tuple[list[int]] | None:
-        return None if allow_none and not self.ids else (self.ids.copy(),)
-
-
-_NO_BLOCKS = BlockIds([])
-
-
-@dataclass(slots=True)
-class _Running:
-    """A lease, and the two of its figures that let most decode steps pass without a call to it."""
-
-    lease: Lease
-    room: int
-    next_block_end: int
-
-
-class LeaseManager:
+class LeaseManager(Steps):
     """The part of `KVCacheManager` that a scheduler without connectors calls. The methods mean what they do there.
 
     The stock manager stays behind it, with no block in use: it describes the KV cache to the engine, and keeps the
     statistics and the queue of events.
     """
 
-    empty_kv_cache_blocks = _NO_BLOCKS
+    empty_kv_cache_blocks = NO_BLOCKS
 
     def __init__(self, stock: Any, eviction: Any, endings: Endings) -> None:
         self._stock = stock
@@ -56,7 +30,7 @@ class LeaseManager:
         self.record_prefix_cache_stats = stock.record_prefix_cache_stats
         self.make_prefix_cache_stats = stock.make_prefix_cache_stats
         self._block_size: int = stock.coordinator.single_type_managers[0].block_size
-        self._max_model_len: int = stock.max_model_len
+        super().__init__(self._block_size, stock.max_model_len, stock.watermark_blocks, QUEUED)
         # Block 0 is vLLM's null block. A worker's block table is append-only, so no slot of a lease may ever change.
         self.manager = CacheManager(
             (stock.kv_cache_config.num_blocks - 1) * self._block_size,
@@ -68,9 +42,8 @@ class LeaseManager:
         )
         self._events = EventTranslator(self.manager, stock.block_pool) if stock.enable_kv_cache_events else None
         self._gain_log = GainLog(logger, lambda: self.manager.cache.stats().gain_tokens)
-        self._running: dict[str, _Running] = {}
         self._waiting_keys: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
-        self._to_zero: list[int] | None = [] if stock.kv_cache_config.needs_kv_cache_zeroing else None
+        self._to_zero = [] if stock.kv_cache_config.needs_kv_cache_zeroing else None
 
     @property
     def usage(self) -> float:
@@ -84,7 +57,7 @@ class LeaseManager:
                 hit = min(hit, self._round_down(limit))
         if hit and self._events is not None:
             self._events.report_hit(request, hit // self._block_size)
-        return _NO_BLOCKS, hit, 0
+        return NO_BLOCKS, hit, 0
 
     def get_num_cached_tokens(self, request: Any) -> int:
         return self._peek(request)
@@ -105,56 +78,7 @@ class LeaseManager:
             key = self._waiting_keys[request] = token_array(key_of(request, self._block_size))
         return key
 
-    def allocate_slots(
-        self,
-        request: Any,
-        num_new_tokens: int,
-        num_new_computed_tokens: int = 0,
-        new_computed_blocks: BlockIds | None = None,
-        num_lookahead_tokens: int = 0,
-        num_external_computed_tokens: int = 0,
-        delay_cache_blocks: bool = False,
-        num_encoder_tokens: int = 0,
-        full_sequence_must_fit: bool = False,
-        reserved_blocks: int = 0,
-        has_scheduled_reqs: bool = True,
-        skip_zeroing_group_ids: tuple[int, ...] = (),
-    ) -> BlockIds | None:
-        running = self._running.get(request.request_id)
-        end = request.num_computed_tokens + num_new_computed_tokens + num_new_tokens
-        if running is not None and end + num_lookahead_tokens <= running.room:
-            if end >= running.next_block_end and request.num_tokens >= running.next_block_end:
-                self.cache_blocks(request, end)
-            return _NO_BLOCKS
-        if num_external_computed_tokens or delay_cache_blocks or num_encoder_tokens:
-            raise RadixError('the "leases" manager holds no KV from connectors or encoders')
-
-        room = min(end + num_lookahead_tokens, self._max_model_len)
-        room += -room % self._block_size
-        headroom = reserved_blocks * self._block_size
-        if full_sequence_must_fit:
-            headroom = max(headroom, self._round_up(min(request.num_tokens, self._max_model_len)) - room)
-        if has_scheduled_reqs and request.status in _QUEUED:
-            headroom += self._stock.watermark_blocks * self._block_size
-        try:
-            if running is None:
-                running = self._admit(request, num_new_computed_tokens, room, headroom)
-                new_ids = running.lease.slots[num_new_computed_tokens // self._block_size :].tolist()
-            elif room > running.room:
-                new_ids = running.lease.reserve(room - running.room, headroom=headroom).tolist()
-                running.room = room
-            else:
-                new_ids = []
-        except CapacityError:
-            return None
-        if self._to_zero is not None:
-            self._to_zero += new_ids
-        # Like vLLM, share the blocks now: a request that hits them runs in this step at the earliest.
-        if end >= running.next_block_end:
-            self.cache_blocks(request, end)
-        return BlockIds(new_ids) if new_ids else _NO_BLOCKS
-
-    def _admit(self, request: Any, hit: int, room: int, headroom: int) -> _Running:
+    def _admit(self, request: Any, hit: int, room: int, headroom: int) -> Running:
         lease = self.manager.acquire(
             self._key_of_waiting(request),
             namespace_of(request),
@@ -169,23 +93,16 @@ class LeaseManager:
         if lease.cached_len != hit or request.num_computed_tokens:
             lease.release(finished=False)
             raise RadixError(f"request {request.request_id} is to skip tokens whose KV the cache does not have")
-        running = self._running[request.request_id] = _Running(lease, room, hit + self._block_size)
+        is_plain = self._events is None and is_text(request) and not request.resumable
+        running = self._running[request.request_id] = Running(lease, room, hit + self._block_size, is_plain)
         if not request.num_preemptions:
             self._gain_log.count(request.num_prompt_tokens)
         return running
 
-    def cache_blocks(self, request: Any, num_computed_tokens: int) -> None:
-        running = self._running.get(request.request_id)
-        if running is None or num_computed_tokens < running.next_block_end:
-            return
-        end = self._round_down(min(num_computed_tokens, request.num_tokens))  # drafts and placeholders are unknown
-        if end < running.next_block_end:
-            return
-        lease = running.lease
+    def _share(self, request: Any, lease: Lease, end: int) -> None:
         if lease.length < end:
             lease.extend(key_of(request, self._block_size, lease.length, end))
         lease.commit(end)
-        running.next_block_end = end + self._block_size
         if self._events is not None:
             self._events.translate(request, end // self._block_size)
 
@@ -216,7 +133,7 @@ class LeaseManager:
 
     def get_blocks(self, request_id: str) -> BlockIds:
         running = self._running.get(request_id)
-        return BlockIds(running.lease.slots.tolist()) if running is not None else _NO_BLOCKS
+        return BlockIds(running.lease.slots.tolist()) if running is not None else NO_BLOCKS
 
     def get_block_ids(self, request_id: str) -> tuple[list[int]] | None:
         return self.get_blocks(request_id).get_block_ids()
@@ -250,6 +167,3 @@ class LeaseManager:
 
     def _round_down(self, tokens: int) -> int:
         return tokens - tokens % self._block_size
-
-    def _round_up(self, tokens: int) -> int:
-        return tokens + -tokens % self._block_size

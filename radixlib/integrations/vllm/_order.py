@@ -14,9 +14,10 @@ from vllm.v1.request import RequestStatus
 from radixlib import WorkQueue
 from radixlib.integrations._advice import Advice
 from radixlib.integrations.vllm._checkpoints import skips_tokens
-from radixlib.integrations.vllm._requests import logger, priority_of
+from radixlib.integrations.vllm._requests import QUEUED, logger, priority_of
 
 _COMPARED_TOKENS = 8  # prompts that agree in these, at the same place, have a common start
+_RUNNING = RequestStatus.RUNNING  # finding it in the enum is slow
 
 
 class _WaitingQueue(RequestQueue):  # type: ignore[misc]
@@ -140,7 +141,7 @@ class LeastWorkFirst:
             tokens = min(tokens, max(min(cap, self._left), least))
         if tokens and self._align is not None:
             tokens = self._align(request, tokens, *hits, **named_hits)
-        if request.is_prefill_chunk or request.status != RequestStatus.RUNNING:
+        if request.is_prefill_chunk or request.status is not _RUNNING:
             self._left -= tokens
         return tokens
 
@@ -163,7 +164,7 @@ class LeastWorkFirst:
 
     def _look_up(self, request: Any) -> tuple[int, int] | None:
         manager, length = self._manager, request.num_tokens
-        if request.status == RequestStatus.RUNNING:
+        if request.status is _RUNNING:
             return request.num_computed_tokens, length
         if _waits_for_others(request):
             return None
@@ -183,8 +184,7 @@ class LeastWorkFirst:
 
 def _waits_for_others(request: Any) -> bool:
     """For its grammar, or for KV that another engine computes."""
-    is_ready = request.status in (RequestStatus.WAITING, RequestStatus.PREEMPTED)
-    return not is_ready or bool((request.kv_transfer_params or {}).get("do_remote_prefill"))
+    return request.status not in QUEUED or bool((request.kv_transfer_params or {}).get("do_remote_prefill"))
 
 
 def _follows(waiting: Any, begun: Any) -> bool:

@@ -8,6 +8,7 @@ from vllm.v1.request import RequestStatus
 # Under vLLM's name, or its logging configuration would hide the lines.
 logger = init_logger("vllm.radixlib")
 
+QUEUED = (RequestStatus.WAITING, RequestStatus.PREEMPTED)
 _MOST_URGENT = 2**63 - 1
 
 

@@ -183,7 +183,7 @@ def test_the_waiting_queue_is_ordered_and_charged_as_by_the_stock_cache():
 def test_an_eviction_frees_enough_for_many_decode_steps():
     engine = Engine(f"{RADIXLIB} --max-total-tokens 200000 --context-length 8192")
     engine.run([Request(list(range(5000)), 1)])
-    assert [engine.cache.evict(EvictParams(tokens)).num_tokens_evicted for tokens in (0, 1, 2000)] == [0, 1024, 2000]
+    assert [engine.cache.evict(EvictParams(tokens)).num_tokens_evicted for tokens in (0, 1, 2000)] == [0, 1025, 3024]
 
 
 class TestTheWorkerNotices:

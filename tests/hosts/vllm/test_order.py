@@ -195,12 +195,17 @@ def test_requests_whose_kv_another_engine_computes_keep_their_order():
     assert_nothing_is_held(engine)
 
 
+class PatchableQueue(WorkQueue):
+    pass
+
+
 @each_manager
 @pytest.mark.parametrize(
-    ("owner", "method"), [(WorkQueue, "plan"), (WorkQueue, "advance"), (LeastWorkFirst, "_look_up")]
+    ("owner", "method"), [(PatchableQueue, "plan"), (PatchableQueue, "advance"), (LeastWorkFirst, "_look_up")]
 )
 def test_an_order_that_fails_says_so_once_and_serves_by_arrival(manager, owner, method, monkeypatch):
     records = logged(monkeypatch)
+    monkeypatch.setattr("radixlib.integrations.vllm._order.WorkQueue", PatchableQueue)
     engine = roomy(manager)
     monkeypatch.setattr(owner, method, lambda *_, **__: 1 / 0)
     play(engine, seed=1, count=40)

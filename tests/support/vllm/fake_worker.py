@@ -56,8 +56,10 @@ class FakeEngine:
         self.memory = np.zeros((scheduler.cache_config.num_gpu_blocks, max(self.sizes)), np.int64)
         self.sequences, self.unreported = {}, deque()
         self.first_hits, self.seen = {}, Counter()
+        self.requests = set()  # all that the scheduler has had
 
     def step(self):
+        self.requests.update(self.scheduler.requests.values())
         output = self.scheduler.schedule()
         self.last_step = output.num_scheduled_tokens
         self.unreported.append((output, self._execute(output), self._receive()))

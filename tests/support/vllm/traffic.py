@@ -111,7 +111,8 @@ def assert_nothing_is_held(engine):
     scheduler = engine.scheduler
     assert scheduler.kv_cache_manager.usage == 0
     if hasattr(scheduler, "order"):
-        assert not scheduler.order.advice.has_failed and not scheduler.order.queue._arrivals
+        assert not scheduler.order.advice.has_failed and not scheduler.order.queue
+        assert not any(map(scheduler.order.queue.knows, engine.requests))
     if hasattr(scheduler, "advisor"):
         assert not scheduler.advisor.advice.has_failed
         tree, pool = scheduler.advisor.ranking.tree, scheduler.kv_cache_manager.block_pool
