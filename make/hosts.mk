@@ -175,7 +175,7 @@ $(LLAMA_MODEL): | $(GGUF_VENV)/.installed
 	$(GGUF_VENV)/bin/python tests/support/make_gguf.py $@.partial
 	mv $@.partial $@
 
-test-serve: test-llama-cpp test-gateway test-kubernetes test-serve-soak test-litellm ## the next five
+test-serve: test-llama-cpp test-gateway test-kubernetes test-prometheus test-serve-soak test-litellm ## the next six
 
 test-llama-cpp: build $(VENV)/.extra-dev $(LLAMA_MODEL) | $(LLAMA_SERVER) ## `radixlib serve` in front of real llama.cpp servers
 	LLAMA_SERVER=$(LLAMA_SERVER) LLAMA_MODEL=$(LLAMA_MODEL) \
@@ -190,6 +190,12 @@ $(VENV)-kubernetes/bin/kube-apiserver:
 
 test-kubernetes: build $(VENV)/.extra-dev | $(VENV)-kubernetes/bin/kube-apiserver ## it beside a real Kubernetes API server
 	RADIXLIB_KUBERNETES=$(abspath $(VENV))-kubernetes/bin $(OFFLINE) $(BIN)/python -m pytest tests/hosts/kubernetes $(ARGS)
+
+$(VENV)-prometheus/bin/prometheus:
+	micromamba create --yes --quiet --prefix $(abspath $(VENV))-prometheus --channel conda-forge prometheus
+
+test-prometheus: build $(VENV)/.extra-dev | $(VENV)-prometheus/bin/prometheus ## its dashboard's queries on a real Prometheus
+	RADIXLIB_PROMETHEUS=$(abspath $(VENV))-prometheus/bin/prometheus $(OFFLINE) $(BIN)/python -m pytest tests/hosts/prometheus
 
 test-serve-soak: build $(VENV)/.extra-serve ## it among workers that hang, refuse and die
 	$(OFFLINE) $(BIN)/python -m benchmarks.serve.soak $(ARGS)
@@ -216,4 +222,5 @@ engine-check: build $(ENGINE_VENV)/.installed ## the example engines against Tra
 
 .PHONY: test-vllm test-vllm-server test-vllm-models test-vllm-upstream sglang test-sglang test-sglang-scheduler test-sglang-server \
 	test-sglang-models test-sglang-oldest test-sglang-recordings test-vllm-recordings \
-	test-predictions test-vllm-predictions test-sglang-predictions test-serve test-llama-cpp test-gateway test-serve-soak test-litellm test-ray engine engine-check
+	test-predictions test-vllm-predictions test-sglang-predictions test-serve test-llama-cpp test-gateway \
+	test-kubernetes test-prometheus test-serve-soak test-litellm test-ray engine engine-check

@@ -38,6 +38,7 @@ from radixlib.routing._fleet.route import Route
 from radixlib.routing._fleet.worker import Worker
 from radixlib.routing.breaker import CircuitBreaker
 from radixlib.routing.event_index import EventIndex
+from radixlib.routing.fair_share import FairShare
 from radixlib.routing.policy import RoutingPolicy, RoutingPolicySpec, RoutingRequest, register_routing_policy
 from radixlib.routing.prefix_index import PrefixIndex
 from radixlib.routing.queue import RouteQueue, Ticket
@@ -62,6 +63,7 @@ __all__ = [
     "EvictResult",
     "EvictionPolicy",
     "EvictionSpec",
+    "FairShare",
     "HostTier",
     "IncLockRefResult",
     "InsertResult",

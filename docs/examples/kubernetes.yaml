@@ -31,15 +31,17 @@ spec:
       terminationGracePeriodSeconds: 200  # the pause below, and --shutdown-grace-period-secs
       containers:
         - name: radixlib
-          image: radixlib:local  # any image in which `pip install ".[serve]"` has run
+          image: radixlib:local  # from the Dockerfile beside this file
           command: [radixlib, serve]
           args:
             - --service-discovery
             - --selector=app=vllm
             - --service-discovery-port=8000
             - --host=0.0.0.0
+            - --prometheus-host=0.0.0.0
           ports:
             - {name: http, containerPort: 30000}
+            - {name: metrics, containerPort: 29000}
           # Not /health, which fails while there is no worker.
           startupProbe:
             httpGet: {path: /liveness, port: http}

@@ -79,7 +79,7 @@ class RouterCollector(Collector):
 
         shown: dict[str, WorkerStats] = {}
         for stats in islice(workers, self._max_workers):  # a draining worker may have a successor at its URL
-            shown.setdefault(_PASSWORD.sub("", stats.worker.url), stats)
+            shown.setdefault(without_password(stats.worker.url), stats)
         yield from _metrics(f"{prefix}_worker", _WORKER, [({"worker": url}, stats) for url, stats in shown.items()])
         info = Metric(f"{prefix}_worker_info", "Always 1; the labels give the worker's role, model and state.", "gauge")
         for url, stats in shown.items():
@@ -103,6 +103,10 @@ class CacheCollector(Collector):
             yield from _metrics(prefix, _MANAGER, [({}, cache)])
         stats = cache.cache.stats() if isinstance(cache, CacheManager) else cache.stats()
         yield from _metrics(prefix, _CACHE, [({}, stats)])
+
+
+def without_password(url: str) -> str:
+    return _PASSWORD.sub("", url)
 
 
 def _check_prefix(prefix: object) -> str:

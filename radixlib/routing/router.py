@@ -246,7 +246,3 @@ class Router(Dispatcher):
     def check(self) -> None:
         """Recompute every counter and invariant, and raise `RadixError` on a mismatch."""
         census.check(self._fleet)
-
-    def _held_and_unused(self, url: str | Worker, before: float, wanted: int) -> tuple[int, int]:
-        """The tokens that a worker holds, and those of them last used before a time, counted up to about `wanted`."""
-        return self._fleet.held_and_unused(url, before, wanted)

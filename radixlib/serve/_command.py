@@ -85,7 +85,7 @@ def reload(server: Server, options: Options) -> None:
     try:
         with warnings.catch_warnings(action="ignore"):  # they were given at the start
             wanted = make_router(options)
-        server.set_workers(wanted.workers)
+        server.reload(wanted.workers)
     except (ConfigError, ModuleNotFoundError) as error:
         logger.error("the configuration was not reloaded: %s", error)
         return

@@ -70,6 +70,7 @@ def alias(word: str) -> tuple[str, str]:
 
 SECONDS = number(float, 0.001)
 COUNT = number(int, 1)
+BYTES = number(int, 1, 2**60)
 PORT = number(int, 0, 65535)
 
 # Each row: the flag, how to read its value (None for a switch), and its help.
@@ -89,6 +90,7 @@ FLAGS: dict[str, list[Flag]] = {
         ("kv-replay-port", PORT, "the port at which each worker replays KV events"),
         ("disable-kv-events", None, "do not follow KV events, and send no session ids"),
         ("kv-connector", kv_connector, "nixl or mooncake, for vLLM's split pools; found out unless given"),
+        ("max-local-prefill-tokens", number(int, 0, 2**30), "the most that vLLM's decode worker computes itself"),
         ("dp-aware", None, "always on: each data-parallel rank is a worker"),
     ],
     "Kubernetes": [
@@ -103,21 +105,31 @@ FLAGS: dict[str, list[Flag]] = {
     "clients": [
         ("host", str, "the address to listen on"),
         ("port", PORT, "the port to listen on; 0 picks a free one"),
-        ("api-key", str, "a key for clients, or RADIXLIB_API_KEY; repeat it for more; workers get the first"),
+        ("api-key", str, "a key for clients, or RADIXLIB_API_KEY; repeat it for more"),
+        ("tenant-api-key", str, "a tenant's key as NAME:KEY, or RADIXLIB_TENANT_API_KEYS; repeat it for more"),
+        ("tenant-api-key-file", str, "a file with a NAME:KEY on each line, read again on SIGHUP"),
+        ("worker-api-key", str, "the key that workers get, or RADIXLIB_WORKER_API_KEY (default: the first --api-key)"),
+        ("tls-cert-path", str, "a PEM certificate chain with which to speak HTTPS, read again on SIGHUP"),
+        ("tls-key-path", str, "its private key"),
+        ("request-log", str, "write a JSON line for each request, with no text of it; - is standard output"),
         ("cors-allowed-origins", str, "the web pages that may call from a browser, or * for all"),
         ("prometheus-port", PORT, "also serve /metrics on this port, with no key"),
         ("prometheus-host", str, "the address for that port"),
-        ("max-payload-size", COUNT, "bytes in a request's body; more gets 413"),
-        ("max-buffered-size", COUNT, "bytes of bodies and answers that all requests may hold; more get 429"),
-        ("max-concurrent-requests", number(int, -1), "more get 429; 0 is no limit"),
+        ("max-payload-size", BYTES, "bytes in a request's body; more gets 413"),
+        (
+            "max-buffered-size",
+            BYTES,
+            "bytes of bodies and answers that all requests may hold; more get 429",
+        ),
+        ("max-concurrent-requests", number(int, -1, 2**40), "more get 429, or wait with --queue; 0 is no limit"),
         ("shutdown-grace-period-secs", number(float, 0), "how long open requests may go on after SIGTERM"),
         ("relay-threads", number(int, 0, 64), "on Linux, to pass on tokens (default: the cores less one, 1 to 8)"),
         ("log-level", log_level, "debug, info, warn or error"),
     ],
     "the queue and replicas": [
         ("queue", None, "hold requests here until a worker is ready for them, the least work first"),
-        ("queue-size", number(int, 0), "with --queue, the requests that may wait; more get 429"),
-        ("queue-timeout-secs", SECONDS, "with --queue, the longest that a request is held"),
+        ("queue-size", number(int, 0, 2**40), "with --queue, the requests that may wait; more get 429"),
+        ("queue-timeout-secs", SECONDS, "with --queue, the longest wait (default: 500, and 1500 for a stream)"),
         ("sync", str, "the URL of a Redis server through which replicas of this server share their routes"),
         ("sync-key", str, "the name under which they do so; give each fleet its own"),
     ],
@@ -143,12 +155,13 @@ FLAGS: dict[str, list[Flag]] = {
         ("disable-load-monitoring", None, "do not use the load that workers report"),
     ],
 }
-# How --help shows a value, by the last word of its flag. The others are numbers.
+# How --help shows a value, by its flag or the last word of that. The others are numbers.
 VALUE_NAMES = {"config": "FILE", "capacity": "TOKENS", "headers": "NAME", "host": "ADDRESS", "port": "PORT"}
 VALUE_NAMES |= {"key": "KEY", "level": "LEVEL", "sync": "URL", "endpoint": "PATH", "secs": "SECONDS", "ms": "MS"}
 VALUE_NAMES |= {"alias": "ALIAS=MODEL", "origins": "URL", "connector": "NAME"}
-VALUE_NAMES |= {"selector": "KEY=VALUE", "namespace": "NAME", "account": "DIR"}
-REPEATABLE = ("api-key", "model-alias")
+VALUE_NAMES |= {"selector": "KEY=VALUE", "namespace": "NAME", "account": "DIR", "file": "FILE", "log": "FILE"}
+VALUE_NAMES |= {"tenant-api-key": "NAME:KEY", "tls-cert-path": "FILE", "tls-key-path": "FILE"}
+REPEATABLE = ("api-key", "tenant-api-key", "model-alias")
 LOG_LEVELS = {"trace": "debug", "debug": "debug", "info": "info", "warn": "warning", "error": "error"}
 
 
@@ -170,7 +183,8 @@ def make_parser() -> argparse.ArgumentParser:
             default = getattr(DEFAULTS, name.replace("-", "_"))
             is_list = name in ("routing-key-headers", "cors-allowed-origins") or kind is labels
             text += f" (default: {' '.join(default) if is_list else default})" if default else ""
-            action, value = "append" if name in REPEATABLE else "store", VALUE_NAMES.get(name.rpartition("-")[2], "N")
+            action = "append" if name in REPEATABLE else "store"
+            value = VALUE_NAMES.get(name) or VALUE_NAMES.get(name.rpartition("-")[2], "N")
             add(f"--{name}", action=action, type=kind, nargs="*" if is_list else None, metavar=value, help=text)
     return parser
 
@@ -182,6 +196,10 @@ def parse_options(argv: Sequence[str]) -> Options:
     given.pop("dp_aware", None)
     if "api_key" not in given and "RADIXLIB_API_KEY" in os.environ:
         given["api_key"] = [os.environ["RADIXLIB_API_KEY"]]
+    if "RADIXLIB_WORKER_API_KEY" in os.environ:
+        given.setdefault("worker_api_key", os.environ["RADIXLIB_WORKER_API_KEY"])
+    if "RADIXLIB_TENANT_API_KEYS" in os.environ:
+        given.setdefault("tenant_api_key", re.split(r"[,\n]+", os.environ["RADIXLIB_TENANT_API_KEYS"].strip(", \n")))
     if "prometheus_host" in given:
         given.setdefault("prometheus_port", GATEWAY_PROMETHEUS_PORT)
     if given.get("max_concurrent_requests") == -1:  # the gateway's word for its default
@@ -207,12 +225,14 @@ def parse_options(argv: Sequence[str]) -> Options:
         parser.error(f"--max-buffered-size must be at least --max-payload-size, {options.max_payload_size:,}")
     if options.relay_threads and sys.platform != "linux":
         parser.error("--relay-threads needs Linux")
+    if (options.tls_cert_path is None) != (options.tls_key_path is None):
+        parser.error("--tls-cert-path and --tls-key-path go together")
     if options.kv_replay_port is not None and options.kv_events_port is None:
         parser.error("--kv-replay-port needs --kv-events-port")
     if not options.health_check_endpoint.startswith("/"):
         parser.error(f"--health-check-endpoint must start with a slash, not {options.health_check_endpoint!r}")
     # An empty key is nearly always a shell variable that was not set, and must not open the server to all.
-    if not all(key and key.isprintable() for key in options.api_key):
+    if not all(key and key.isprintable() for key in [*options.api_key, given.get("worker_api_key", "unset")]):
         parser.error("the API key is empty, or has a control character")
     return options
 

@@ -8,7 +8,7 @@ import msgspec
 
 Headers: TypeAlias = Sequence[tuple[str, str]]
 
-ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 JSON = ("Content-Type", "application/json")
 EVENT_STREAM = "text/event-stream"
 # These say that this machine has run out of something, and nothing of the other end.

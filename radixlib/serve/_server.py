@@ -11,8 +11,11 @@ from radixlib.serve._http.api_server import ApiServer
 from radixlib.serve._http.clients import Listener
 from radixlib.serve._http.pages import PageClient
 from radixlib.serve._http.relay import Relay, default_threads
+from radixlib.serve._http.tls import load_certificate, server_context
 from radixlib.serve._http.workers import Connections
 from radixlib.serve._requests.handler import Handler
+from radixlib.serve._requests.keys import Keys
+from radixlib.serve._requests.request_log import RequestLog
 from radixlib.serve._workers.discovery.kubernetes import PodWatch
 from radixlib.serve._workers.discovery.listed import Entry, entries_of
 from radixlib.serve._workers.roster import Roster
@@ -26,6 +29,8 @@ class Server:
 
     def __init__(self, router: Router, options: Options) -> None:
         self.router, self._options = router, options
+        self._tls = None if options.tls_files is None else server_context(*options.tls_files)
+        keys = Keys(options)
         self._listed: list[Entry] = []
         self.watches: list[PodWatch] = []
         if options.selectors:
@@ -34,7 +39,7 @@ class Server:
         self._connections = Connections(options.connect_timeout_secs)
         self._page_client = PageClient(options.worker_key, options.health_check_timeout_secs)
         self.roster = Roster(router, self._page_client.get, options)
-        self._handler = Handler(router, self.roster, self._connections, options)
+        self._handler = Handler(router, self.roster, self._connections, keys, options)
         self._handler.pages.knows_workers = lambda: all(watch.has_listed for watch in self.watches)
         self._clients, self._scrapers = Listener(self._handler.handle), Listener(self._handler.pages.handle_scrape)
 
@@ -44,9 +49,14 @@ class Server:
             started.callback(self._connections.close)
             if threads := default_threads() if options.relay_threads is None else options.relay_threads:
                 relay = self._connections.relay = Relay(threads)
-                self._handler.metrics.add_gauge("streams_relayed", "Streams that relay threads pass on.", relay.__len__)
+                self._handler.metrics.add_reading("streams_relayed", "Streams in the relay threads.", relay.__len__)
             started.push_async_callback(self._page_client.close)
             started.push_async_callback(self.roster.close)
+            if options.request_log is not None:
+                log = self._handler.log = RequestLog(options.request_log)
+                started.push_async_callback(asyncio.to_thread, log.file.close)
+                text = "Lines that the request log had no room for."
+                self._handler.metrics.add_reading("request_log_dropped_total", text, lambda: log.file.dropped)
             self.set_workers(self.router.workers)
             for watch in self.watches:
                 started.push_async_callback(stop, asyncio.create_task(watch.run()))
@@ -58,7 +68,7 @@ class Server:
                 started.push_async_callback(self._scrapers.close)
                 await self._scrapers.start(options.prometheus_host, options.prometheus_port)
             started.push_async_callback(self._clients.close)
-            await self._clients.start(options.host, options.port)
+            await self._clients.start(options.host, options.port, self._tls)
             self._started = started.pop_all()
         return self
 
@@ -86,6 +96,16 @@ class Server:
         self._listed = entries_of(workers, self._options)
         self._configure()
 
+    def reload(self, workers: Iterable[Worker]) -> None:
+        """With the tenants' keys and the certificate. Raises `ConfigError` before it changes anything."""
+        keys, files = Keys(self._options), self._options.tls_files
+        if files is not None:
+            server_context(*files)  # a failure would leave the one in use half changed
+        self.set_workers(workers)
+        self._handler.keys = keys
+        if self._tls is not None and files is not None:
+            load_certificate(self._tls, *files)
+
     async def drain(self) -> None:
         """Take no more requests, and wait for those that are open."""
         drained = self._handler.drain()
@@ -104,7 +124,7 @@ class Server:
         except ValueError:  # its text may quote a password
             raise ConfigError("--sync must be a URL such as redis://host:6379/0") from None
         started.push_async_callback(asyncio.to_thread, sync.close)
-        self._handler.metrics.add_gauge("sync_connected", "1 while Redis answers.", lambda: sync.stats()["connected"])
+        self._handler.metrics.add_reading("sync_connected", "1 while Redis answers.", lambda: sync.stats()["connected"])
         await asyncio.to_thread(sync.wait_until_warm, WARM_UP_SECONDS)
 
 

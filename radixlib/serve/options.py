@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from radixlib import Role
+from radixlib import Role, RouteQueue
 from radixlib.gateway.arguments import MEDIA_TOKENS
 from radixlib.gateway.retries import RetryPolicy
+
+NO_LIMIT = 2**62
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +22,7 @@ class Options:
     kv_replay_port: int | None = None
     disable_kv_events: bool = False
     kv_connector: str | None = None
+    max_local_prefill_tokens: int = 512
 
     service_discovery: bool = False
     selector: Sequence[str] = ()
@@ -32,6 +35,12 @@ class Options:
     host: str = "127.0.0.1"
     port: int = 30000
     api_key: Sequence[str] = field(default=(), repr=False)
+    tenant_api_key: Sequence[str] = field(default=(), repr=False)
+    tenant_api_key_file: str | None = None
+    worker_api_key: str | None = field(default=None, repr=False)
+    tls_cert_path: str | None = None
+    tls_key_path: str | None = None
+    request_log: str | None = None
     cors_allowed_origins: Sequence[str] = ()
     prometheus_host: str = "127.0.0.1"
     prometheus_port: int | None = None
@@ -44,7 +53,7 @@ class Options:
 
     queue: bool = False
     queue_size: int = 10_000
-    queue_timeout_secs: float = 600
+    queue_timeout_secs: float | None = None
     sync: str | None = field(default=None, repr=False)
     sync_key: str = "radixlib"
 
@@ -78,7 +87,26 @@ class Options:
 
     @property
     def worker_key(self) -> str | None:
-        return self.api_key[0] if self.api_key else None
+        return self.worker_api_key or next(iter(self.api_key), None)
+
+    @property
+    def has_tenants(self) -> bool:
+        return bool(self.tenant_api_key) or self.tenant_api_key_file is not None
+
+    @property
+    def tls_files(self) -> tuple[str, str] | None:
+        cert, key = self.tls_cert_path, self.tls_key_path
+        return None if cert is None or key is None else (cert, key)
+
+    @property
+    def max_open_requests(self) -> int:
+        """Those in the queue come on top."""
+        return min((self.max_concurrent_requests or NO_LIMIT) + self.queue * self.queue_size, NO_LIMIT)
+
+    def longest_wait(self, is_streamed: bool) -> float:
+        """In the queue. By default it leaves time for an answer, before the client or the server gives up."""
+        usual = RouteQueue.KEPT_ALIVE_MAX_WAIT if is_streamed else RouteQueue.MAX_WAIT
+        return self.queue_timeout_secs or min(usual, self.request_timeout_secs * 5 / 6)
 
     @property
     def retry_policy(self) -> RetryPolicy:

@@ -8,8 +8,8 @@ import sys
 import numpy as np
 import pytest
 
-from radixlib import CapacityError, NoWorkerError, RouteQueue, RoutingPolicy
-from radixlib.routing._queue.conversations import Conversations, Turn
+from radixlib import CapacityError, FairShare, NoWorkerError, RouteQueue, RoutingPolicy
+from radixlib.routing._queue.conversations import Conversations
 from tests.support.routing.fleets import POLICIES, Clock, fleet, split_fleet, tokens, warm
 
 
@@ -138,6 +138,98 @@ def test_a_request_waits_for_a_worker_that_is_at_its_max_load():
     assert queue.poll() == [ticket]
 
 
+@pytest.mark.parametrize("way", ["model", "exclude"])
+def test_requests_that_wait_for_one_pool_do_not_hold_up_another(way):
+    queue, router, _ = queued(urls="")
+    asked = {url: {"model": url} if way == "model" else {"exclude": [other]} for url, other in ["ab", "ba"]}
+    for url in "ab":
+        router.add_worker(url, model=asked[url].get("model"), max_load=1)
+    running = [send(queue, "first", **asked[url]) for url in "ab"]
+    for number in range(200):
+        queue.put(f"question {number}", **asked["a"])
+    ticket = queue.put("a longer question, which ranks after all of those", **asked["b"])
+    assert queue.poll() == []
+    running[1].release()
+    assert queue.poll() == [ticket]
+
+
+def test_unstreamed_requests_go_at_the_workers_own_pace():
+    queue, _, clock = queued(capacity=100_000)
+    routes = []
+    for number in range(300):  # four times the assumed speed
+        clock.now += 0.1
+        routes.append(send(queue, tokens(number, 4000), streamed=False))
+    assert len(routes) == 300
+
+
+def test_a_poll_looks_at_requests_only_for_what_has_changed(monkeypatch):
+    queue, router, clock = queued(urls=[f"w{number}" for number in range(50)])
+    for number in range(150):
+        queue.put(tokens(number, 20_000))
+    running, looks, look = queue.poll(), [], RouteQueue._try
+    monkeypatch.setattr(RouteQueue, "_try", lambda *arguments: looks.append(1) or look(*arguments))
+    router.report_load("w1", kv_usage=0.5)
+    clock.now += 0.5
+    assert (len(running), queue.poll(), looks) == (50, [], [])
+    running[7].route.first_token()
+    assert ([ticket.route.worker for ticket in queue.poll()], looks) == ([running[7].route.worker], [1])
+
+
+def test_a_request_that_waits_for_one_worker_leaves_it_when_it_fails():
+    queue, router, clock = queued(urls="ab")
+    warm(router, "a", tokens(0, 50_000))
+    with send(queue, tokens(0, 55_000)):
+        ticket = queue.put([*tokens(0, 50_000), 7])
+        assert queue.poll() == []
+        router.set_healthy("a", False)
+        clock.now += queue.poll_after
+        assert queue.poll() == [ticket]
+        assert ticket.route.worker.url == "b"
+
+
+def test_the_default_wait_ends_before_the_clients_own_and_a_request_may_have_another():
+    queue, router, clock = queued()
+    router.set_max_load("a", 1)
+    with send(queue, "first"):
+        usual, patient = queue.put("usual"), queue.put("patient", max_wait=RouteQueue.KEPT_ALIVE_MAX_WAIT)
+        clock.now += 540
+        assert (queue.poll(), usual.error.overloaded) == ([usual], True)
+    assert queue.poll() == [patient]
+
+
+def test_tenants_take_turns_by_their_work():
+    queue, _, _ = queued()
+    running = send(queue, tokens(0, 20_000), tenant="other")
+    for number in range(1, 10):
+        queue.put(tokens(number, 2000), tenant="short", tag="s")
+    for number in range(10, 13):
+        queue.put(tokens(number, 5900), tenant="long", tag="L")
+    assert "".join(drain(queue, running)) == "sLssLsssLsss"
+
+
+def test_a_tenant_gets_its_share_of_a_queue_that_another_has_filled():
+    queue, _, _ = queued(max_length=4)
+    for tenant, room in ("flood", 4), ("other", 2):
+        for _ in range(room):
+            queue.put("question", tenant=tenant)
+        with pytest.raises(CapacityError):
+            queue.put("question", tenant=tenant)
+
+
+def test_a_request_waits_for_one_of_the_places_that_it_is_sent_with():
+    places = FairShare(2)
+    queue, _, clock = queued(places=places, max_wait=10)
+    flood = [queue.put("hi", tenant="flood") for _ in range(4)]
+    assert (queue.poll(), queue.poll()) == (flood[:2], [])
+    send(queue, "hi", tenant="other")
+    places.add("other", -1)
+    assert queue.poll() == []
+    places.add("flood", -1)
+    assert queue.poll() == [flood[2]]
+    clock.now += 10
+    assert (queue.poll(), type(flood[3].error), places.used) == ([flood[3]], CapacityError, 2)
+
+
 def test_split_pools_wait_for_prefill_alone():
     queue = RouteQueue(split_fleet(prefill="p", decode="d"))
     with send(queue, tokens(0, 20_000)) as running:
@@ -167,6 +259,9 @@ def test_the_arguments_reach_the_router_as_they_were_given():
         ({"prompt": "x", "namespace": [1]}, TypeError),
         ({"prompt": "x", "exclude": "a"}, TypeError),
         ({"prompt": "x", "exclude": ["a"]}, NoWorkerError),
+        ({"prompt": "x", "tenant": 5}, TypeError),
+        ({"prompt": "x", "max_wait": -1}, ValueError),
+        ({"prompt": "x", "max_local_prefill": -1}, ValueError),
     ],
 )
 def test_a_request_that_cannot_be_routed_is_refused_at_once(arguments, error):
@@ -300,32 +395,31 @@ def test_agents_that_fit_the_cache_are_not_held():
 
 @pytest.mark.parametrize("form", [lambda text: text, lambda text: np.array([*map(ord, text)])], ids=["text", "tokens"])
 def test_conversations_behind_one_long_system_prompt_are_told_apart(form):
-    conversations = Conversations()
+    conversations, times = Conversations(), itertools.count()
 
     def add(text):
-        turn = Turn(len(text), 0, 0)
-        before = conversations.take_previous(turn, form(text), None, None)
-        conversations.remember(turn)
-        return turn, before
+        now = next(times)
+        return now, conversations.note(form(text), None, now)
 
     system_prompt = "Be helpful. " * 1000
     openings = [system_prompt + f"Question {number}. " * (20 - number) for number in range(9)]
     openings.append(system_prompt + "A longer question than any before it. " * 20)
     first_turns = [add(opening + "<assistant>") for opening in openings]
     assert [before for _, before in first_turns] == [None] * 10
-    for opening, (turn, _) in zip(openings, first_turns, strict=True):
-        assert add(opening + "An answer, and a question that follows from it.")[1] is turn
+    for opening, (arrived, _) in zip(openings, first_turns, strict=True):
+        assert add(opening + "An answer, and a question that follows from it.")[1].arrived == arrived
 
 
 @pytest.mark.parametrize("has_keys", [True, False])
 def test_its_memory_levels_off(has_keys, monkeypatch):
-    for module in "conversations", "admission":
-        monkeypatch.setattr(f"radixlib.routing._queue.{module}.MAX_REMEMBERED", 100)
+    monkeypatch.setattr("radixlib.routing._queue.conversations.MAX_REMEMBERED", 100)
+    monkeypatch.setattr("radixlib.routing._queue.lines.MAX_TENANTS", 100)
     queue, _, clock = queued("round_robin")
     blocks = []
     for number in range(3000):
         clock.now += 1
-        send(queue, f"Conversation {number}. " * 20, routing_key=str(number) if has_keys else None).release()
+        key = str(number) if has_keys else None
+        send(queue, f"Conversation {number}. " * 20, routing_key=key, tenant=key).release()
         if number in (999, 2999):
             gc.collect()
             blocks.append(sys.getallocatedblocks())

@@ -100,6 +100,8 @@ async def test_a_reload_keeps_what_stays_and_drains_what_goes(fleet, tmp_path, c
         ("--queue --queue-size 0", "--queue-size of at least 1"),
         ("--capacity 1MM", "must be a number from 1"),
         ("--api-key=", "the API key is empty"),
+        ("--worker-api-key=", "the API key is empty"),
+        ("--router-tls_cert_path=cert.pem", "--tls-cert-path and --tls-key-path go together"),
         ("--api-key s3cret --api-key=", "the API key is empty"),
         ("--model-alias a", "must be ALIAS=MODEL"),
         ("--model-alias a=b --model-alias a=c", "one name to two models"),
@@ -118,9 +120,8 @@ def test_a_wrong_launch_line_is_refused_with_its_cause(line, complaint, capsys):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--tenant-api-key team:s3cret",
-        "--tls-cert-path cert.pem --tls-key-path key.pem",
-        "--router-tls_cert_path=cert.pem",
+        "--client-cert-path cert.pem --client-key-path key.pem",
+        "--router-ca_cert_paths=cert.pem",
         "--ca-cert-paths ca.pem",
         "--jwt-issuer https://login.invalid",
         "--control-plane-api-keys 1:me:admin:s3cret",

@@ -73,3 +73,30 @@ async def test_a_failed_attempt_is_retried_and_errors_are_as_without_the_queue(f
     for engine in fleet.engines:
         fleet.router.set_healthy(engine.url, False)
     assert await fleet.chat() == 503
+
+
+@in_fleet
+async def test_requests_that_wait_take_no_place_of_those_in_flight(fleet):
+    await fleet.start(("stall", 1), flags="--queue --max-concurrent-requests 2 --queue-size 5")
+    chats = []
+    for count in range(1, 8):
+        chats.append(asyncio.create_task(fleet.chat()))
+        await until(lambda count=count: fleet.server.waiting + fleet.engines[0].busy == count)
+    assert (fleet.engines[0].busy, await fleet.chat()) == (2, 429)
+    chats.pop(0).cancel()
+    await until(lambda: fleet.counts() == [3])
+    fleet.engines[0].go_on.set()
+    assert await asyncio.gather(*chats) == [WORDS] * 6
+
+
+@in_fleet
+async def test_only_a_client_that_gets_keep_alives_waits_past_its_own_timeout(fleet):
+    chats = [await start_behind_a_long_prefill(fleet)]
+    fleet.router.set_max_load(fleet.engines[0].url, 1)
+    chats.append(await join(fleet, "streamed"))
+    whole = asyncio.create_task(fleet.chat(stream=False))
+    await until(lambda: fleet.server.waiting == 2)
+    fleet.skipped += 540
+    assert (await whole, fleet.server.waiting) == (429, 1)
+    fleet.engines[0].go_on.set()
+    assert await asyncio.gather(*chats) == [WORDS] * 2

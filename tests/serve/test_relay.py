@@ -49,7 +49,7 @@ def loans(monkeypatch):
             request.done() or asyncio.get_running_loop().call_later(next(delays), request.cancel)
 
     def counted(self, loan):
-        unsent, unread, read_at = ending = take_back(self, loan)
+        unsent, unread, read_at, _ = ending = take_back(self, loan)
         counts.update({"used": read_at > 0, "short write": bool(unsent), "given back": bool(unread), loan.thread: 1})
         return ending
 

@@ -238,5 +238,5 @@ async def test_the_status_pages(fleet):
     assert (row["url"], row["state"], row["capacity"], row["routes"]) == (url, "ready", 5000, 1)
     metrics = (await fleet.get("/metrics"))[1]
     assert f'radixlib_worker_routes_total{{worker="{url}"}} 1.0' in metrics
-    assert "radixlib_serve_first_token_seconds_count 1.0" in metrics
+    assert 'radixlib_serve_first_token_seconds_count{model="m"} 1.0' in metrics
     assert 'radixlib_serve_requests_total{path="/v1/chat/completions",status="200"} 1.0' in metrics

@@ -64,6 +64,20 @@ async def test_a_request_that_one_ticket_cannot_serve_goes_to_the_decode_worker_
     _, decode = await start(fleet)
     assert (await fleet.post(path, body | {"kv_transfer_params": FORGED}))[0] == 200
     assert (fleet.counts(), decode.seen[0].body) == ([0, 1], body)
+    assert [stats.routes for stats in fleet.router.worker_stats()] == [0, 1]
+
+
+@pytest.mark.parametrize(("flags", "prefills"), [((), 2), (("--max-local-prefill-tokens", "0"), 3)])
+@in_fleet
+async def test_a_short_turn_goes_only_to_the_decode_worker_that_has_its_history(fleet, flags, prefills):
+    prefill, *decoders = await start(fleet, [None], [None, None], *flags)
+    history = ["Once upon a time. " * 300]
+    for turn in "", "And then?", "A long question. " * 300:
+        history.append(turn)
+        assert await fleet.chat(*history, kv_transfer_params=FORGED) == WORDS
+    tickets = [seen.body.get("kv_transfer_params") for engine in decoders for seen in engine.seen]
+    assert (len(prefill.seen), sum(ticket in prefill.tickets for ticket in tickets)) == (prefills, prefills)
+    assert FORGED not in tickets
 
 
 @in_fleet

@@ -55,7 +55,8 @@ class Proxy:
         self._open += 1
         streamed = self._is_streamed[index]
         if self._queue is not None:
-            self._queue.put(prompt, self._model, routing_key=key, streamed=streamed, tag=index)
+            max_wait = RouteQueue.KEPT_ALIVE_MAX_WAIT if streamed else None
+            self._queue.put(prompt, self._model, routing_key=key, streamed=streamed, max_wait=max_wait, tag=index)
         else:
             try:
                 self._send(index, self.router.route(prompt, self._model, routing_key=key, streamed=streamed), self)

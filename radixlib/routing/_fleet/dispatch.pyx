@@ -3,11 +3,12 @@
 import logging
 
 cimport cython
-from libc.math cimport ceil
+from libc.math cimport INFINITY, ceil
 from libc.stdint cimport uint64_t
 
-from radixlib._core.arguments cimport brief, check_flag, check_namespace
+from radixlib._core.arguments cimport brief, check_flag, check_int, check_namespace
 from radixlib.routing._fleet.adapters cimport assume_adapter, candidates_for_adapter
+from radixlib.routing._fleet.choice cimport Gate, choose, choose_lone_decoder, choose_prompt_worker, is_pinned_in
 from radixlib.routing._fleet.circuit cimport OPEN, breaker_admits
 from radixlib.routing._fleet.fleet cimport Deployment, Fleet
 from radixlib.routing._fleet.pool cimport Pool, Request
@@ -51,6 +52,7 @@ cdef class Dispatcher:
         retry_of=None,
         streamed=True,
         session_id=None,
+        max_local_prefill=0,
     ):
         """Choose who takes `prompt`, a str or tokens, and charge them until the returned `Route` ends.
 
@@ -58,38 +60,24 @@ cdef class Dispatcher:
         `worker` pins the route to one, whatever its health. `adapter` prefers the workers that have it loaded, and is
         the namespace unless one is given. `retry_of` is the ended route of this request's last attempt: the workers
         at fault so far are passed over. `streamed=False` says that no first token will be reported. `session_id`
-        is the one that the request has of its own, if any: see `Route.session_id`. Raises `NoWorkerError` if a pool
-        has no eligible worker.
+        is the one that the request has of its own, if any: see `Route.session_id`. On split pools, a decode worker
+        that holds most of the prompt and lacks at most `max_local_prefill` tokens takes the request alone; with
+        `math.inf`, one always does. Raises `NoWorkerError` if a pool has no eligible worker.
         """
-        cdef Fleet fleet = fleet_of(self)
-        cdef Route route = Route.__new__(Route)
-        cdef list urls = check_urls(exclude)
-        cdef Deployment deployment = None
-        cdef uint64_t random_state
-        cdef bint is_unstreamed = streamed is not True and not check_flag(streamed, "streamed")
-        if worker is not None:
-            worker = check_url(worker, "worker")
-        if session_id is not None:
-            session_id = check_session_id(session_id)
-        fleet.enter_bound()
-        fleet.request.session_id = session_id
-        random_state = fleet.random_state
-        try:
-            if retry_of is not None:
-                urls = follow_attempt(fleet, route, retry_of, urls)
-            deployment = begin(fleet, prompt, model, namespace, routing_key, adapter, worker)
-            find_candidates(fleet, deployment, urls)
-            # On split pools, the prefill worker's own answer shows when it is done.
-            route.charge.is_unstreamed = is_unstreamed and not deployment.is_split
-            open_route(fleet, route, deployment)
-        except BaseException:
-            fleet.random_state = random_state
-            raise
-        finally:
-            finish(fleet, deployment, urls)
-        if logs_routes():
-            logger.debug("%s, %d tokens matched", repr(route), route.matched_tokens)
-        return route
+        return make_route(
+            fleet_of(self), None, prompt, model, namespace, routing_key, exclude, worker, adapter, retry_of, streamed,
+            session_id, max_local_prefill,
+        )
+
+    def _route_through(
+        self, Gate gate, prompt, model, namespace, routing_key, exclude, adapter, streamed, session_id,
+        max_local_prefill,
+    ):
+        """None if the gate keeps the request back."""
+        return make_route(
+            fleet_of(self), gate, prompt, model, namespace, routing_key, exclude, None, adapter, None, streamed,
+            session_id, max_local_prefill,
+        )
 
     def _explain(self, prompt, model, namespace, routing_key, exclude, adapter):
         cdef Fleet fleet = fleet_of(self)
@@ -106,21 +94,56 @@ cdef class Dispatcher:
         finally:
             finish(fleet, deployment, urls)
 
-    def _count_tokens(self, prompt, model, namespace, adapter):
-        """As a route's `num_tokens` would be."""
-        cdef Fleet fleet = fleet_of(self)
-        cdef Deployment deployment = None
-        fleet.enter_bound()
+
+cdef inline Route make_route(
+    Fleet fleet, Gate gate, prompt, model, namespace, routing_key, exclude, worker, adapter, retry_of, streamed,
+    session_id, max_local_prefill,
+):
+    cdef Route route = Route.__new__(Route)
+    cdef list urls = check_urls(exclude)
+    cdef Deployment deployment = None
+    cdef uint64_t random_state
+    cdef bint is_unstreamed = streamed is not True and not check_flag(streamed, "streamed")
+    cdef double most_local = check_local_prefill(max_local_prefill)
+    if worker is not None:
+        worker = check_url(worker, "worker")
+    if session_id is not None:
+        session_id = check_session_id(session_id)
+    fleet.enter_bound()
+    fleet.request.session_id = session_id
+    random_state = fleet.random_state
+    try:
+        if retry_of is not None:
+            urls = follow_attempt(fleet, route, retry_of, urls)
+        deployment = begin(fleet, prompt, model, namespace, routing_key, adapter, worker)
         try:
-            deployment = begin(fleet, prompt, model, namespace, None, adapter, None)
-            if deployment.prompt_pool is not None and fleet.request.prompt.text is not None:
-                deployment.prompt_pool.locate(fleet.request)
-            return fleet.request.num_tokens
-        finally:
-            finish(fleet, deployment, None)
+            find_candidates(fleet, deployment, urls)
+        except NoWorkerError as error:
+            if gate is None or not error.overloaded or deployment.prompt_pool is None:
+                raise
+            deployment.prompt_pool.locate(fleet.request)
+            gate.note_full(deployment.prompt_pool, fleet.request)
+            return None
+        # On split pools, the prefill worker's own answer shows when it is done.
+        route.charge.is_unstreamed = is_unstreamed and not deployment.is_split
+        if not choose_workers(route, deployment, fleet.request, gate, most_local):
+            return None
+        open_route(fleet, route, deployment)
+    except BaseException:
+        fleet.random_state = random_state
+        raise
+    finally:
+        finish(fleet, deployment, urls)
+    if logs_routes():
+        logger.debug("%s, %d tokens matched", repr(route), route.matched_tokens)
+    return route
 
 
-cpdef str check_session_id(object session_id):
+cdef inline double check_local_prefill(object tokens) except -1:
+    return INFINITY if type(tokens) is float and tokens == INFINITY else check_int(tokens, "max_local_prefill")
+
+
+cdef str check_session_id(object session_id):
     if session_id is not None and not isinstance(session_id, str):
         raise TypeError(f"session_id must be a str or None, not {brief(session_id)}")
     return str.__str__(session_id) if session_id else None
@@ -251,10 +274,6 @@ cdef inline void heed_backoff(Pool pool) noexcept:
         pool.ignore_backoff(False)
 
 
-cdef inline bint is_pinned_in(Pool pool, Request request) noexcept:
-    return request.pinned is not None and request.pinned.pool is pool
-
-
 cdef inline int require_candidate(Pool pool, str role, Request request) except -1:
     if pool is None:
         raise NoWorkerError(f"the {role} pool{for_model(request)} has no workers")
@@ -294,38 +313,29 @@ cdef str why_not(Worker worker):
     return "at max_load"
 
 
-cdef inline Worker choose(Pool pool, Request request):
-    cdef list preferred
-    pool.locate(request)
-    if is_pinned_in(pool, request):
-        pool.selector.prepare(pool, request)
-        return request.pinned
-    if request.adapter is not None:
-        preferred = candidates_for_adapter(pool, request)
-        if preferred is not None:
-            return pool.choose_among(pool.selector, request, preferred)
-    return pool.selector.choose(pool, request)
-
-
-cdef Worker choose_prompt_worker(Pool pool, Request request):
-    """A client that gives up quickly shows nothing of its worker. But if it has done so twice, it tries another."""
-    cdef Worker worker = choose(pool, request)
-    if worker.give_ups < 2 or worker.given_up_tokens != request.num_tokens or worker.is_pinned:
-        return worker
-    if request.routing_key is not None and (pool.selector.sticky_keys is not None or not pool.selector.block_size):
-        return worker  # the key has chosen it, not the prompt
-    worker.give_ups = 1
-    cdef list others = [other for other in pool.candidates() if other is not worker]
-    return pool.choose_among(pool.selector, request, others) if others else worker
+cdef inline bint choose_workers(
+    Route route, Deployment deployment, Request request, Gate gate, double most_local
+) except -1:
+    cdef Pool prompt_pool = deployment.prompt_pool, decode_pool = deployment.decode_pool
+    prompt_pool.locate(request)
+    if deployment.is_split and most_local and not is_pinned_in(prompt_pool, request):
+        route.worker = route.decode_worker = choose_lone_decoder(decode_pool, request, most_local)
+        if route.worker is not None:
+            return True
+    route.worker = choose_prompt_worker(prompt_pool, request) if gate is None else gate.admit(prompt_pool, request)
+    route.decode_worker = route.worker
+    if route.worker is not None and deployment.is_split:
+        decode_pool.locate(request)
+        route.decode_worker = choose(decode_pool, request)
+    return route.worker is not None
 
 
 cdef int open_route(Fleet fleet, Route route, Deployment deployment) except -1:
     cdef Request request = fleet.request
-    cdef Pool prompt_pool = deployment.prompt_pool, decode_pool = deployment.decode_pool
-    route.worker = choose_prompt_worker(prompt_pool, request)
-    route.decode_worker = choose(decode_pool, request) if deployment.is_split else route.worker
+    cdef Pool prompt_pool = <Pool>route.worker.pool, decode_pool = deployment.decode_pool
+    cdef bint is_split = route.decode_worker is not route.worker
     prompt_pool.place(request, route.worker, &route.charge)
-    if deployment.is_split:
+    if is_split:
         try:
             decode_pool.place(request, route.decode_worker, &route.decode_charge)
         except BaseException:
@@ -343,9 +353,9 @@ cdef int open_route(Fleet fleet, Route route, Deployment deployment) except -1:
     route.fleet = fleet
     if fleet.recorder is not None:
         fleet.recorder.started(prompt_pool, route.worker, &route.charge, request)
-        if deployment.is_split:
+        if is_split:
             fleet.recorder.started(decode_pool, route.decode_worker, &route.decode_charge, request)
-    fleet.totals.load += 1 + deployment.is_split
+    fleet.totals.load += 1 + is_split
     fleet.totals.routes += 1
     fleet.totals.input_tokens += route.charge.tokens
     fleet.totals.matched_tokens += route.charge.tokens - route.charge.uncached

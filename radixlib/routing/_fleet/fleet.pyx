@@ -180,18 +180,6 @@ cdef class Fleet(Guard):
     def chars_per_token(self):
         return self.settings.chars_per_token
 
-    def held_and_unused(self, url, double before, int64_t wanted):
-        cdef Worker worker
-        url = check_url(url, "url")
-        self.enter_bound()
-        try:
-            worker = self.workers.get(url)
-            if worker is None:
-                return 0, 0
-            return (<Pool>worker.pool).index.held_and_unused(worker.slot, before, wanted)
-        finally:
-            self.leave()
-
     def summary(self):
         self.catch_up()
         return f"workers={len(self.workers)} load={self.totals.load} routes={self.totals.routes}"

@@ -17,6 +17,7 @@ cdef class Guard:
     cdef object clock
     cdef double now  # as of the current call; it never goes back
     cdef double clock_offset  # all that the clock has stepped back by
+    cdef uint64_t changes     # to any worker's load or candidacy, so far
     cdef uint64_t random_state
     cdef bint is_seeded
     cdef uint64_t process  # tells a forked child from its parent

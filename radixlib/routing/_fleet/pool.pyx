@@ -198,6 +198,7 @@ cdef class Pool:
             self.next_review = min(self.next_review, worker.backoff.resumes_at)
         if worker.foreign_work:
             self.next_review = min(self.next_review, worker.queued.expires_at)
+        self.guard.changes += 1
         self.selector.changed(self, worker)
 
     cdef void review(self) noexcept:

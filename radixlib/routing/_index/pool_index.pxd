@@ -66,8 +66,5 @@ cdef class PoolIndex:
     cdef void withdraw(self, int32_t slot, Placement* placement) noexcept
     # The route is over. It confirms what was not withdrawn.
     cdef void release(self, int32_t slot, Placement* placement, double now) noexcept
-    # The tokens that the worker holds of what it was sent, and those of them that were last used before a time. The
-    # second count stops once it reaches `wanted`. From the first call on, a release counts as a use.
-    cdef (int64_t, int64_t) held_and_unused(self, int32_t slot, double before, int64_t wanted) noexcept
     cdef int64_t size(self) noexcept
     cdef int check(self) except -1

@@ -181,12 +181,6 @@ cdef class PoolIndex:
             self.sent.touch(slot, placement, now)
         self.confirm(slot, placement)
 
-    cdef (int64_t, int64_t) held_and_unused(self, int32_t slot, double before, int64_t wanted) noexcept:
-        self.follows_releases = True
-        if self.sent is None:
-            return 0, 0
-        return self.sent.held_tokens(slot), self.sent.unused_tokens(slot, before, wanted)
-
     cdef int64_t size(self) noexcept:
         return 0 if self.sent is None else self.sent.size
 

@@ -10,7 +10,8 @@ _PROTECTIVE = {
     "client keys": """
         tenant-api-key control-plane-api-keys jwt-audience jwt-issuer jwt-jwks-uri jwt-role-claim jwt-role-mapping
     """,
-    "TLS": "tls-cert-path tls-key-path ca-cert-paths client-cert-path client-key-path",
+    "TLS": "tls-cert-path tls-key-path",
+    "certificates for its workers": "ca-cert-paths client-cert-path client-key-path",
     "tenants that are kept apart": "trust-tenant-header storage-context-headers storage-hook-wasm-path",
     "a check of each request": "wasm-middleware wasm-middleware-route wasm-middleware-sha256",
     "an audit log": "control-plane-audit-enabled",

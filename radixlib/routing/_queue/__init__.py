@@ -1,1 +1,1 @@
-"""What `RouteQueue` knows of conversations, and when it lets a new one start."""
+"""The parts of `RouteQueue`: its lines, what it learns of conversations, and the test for sending a request."""

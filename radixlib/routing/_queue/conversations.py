@@ -1,18 +1,19 @@
-"""What a `RouteQueue` learns of the conversations in its traffic, with or without session keys."""
+"""What a `RouteQueue` learns of the conversations in its traffic. It goes by the prompts alone."""
 
-import math
 from collections import OrderedDict, deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 MAX_REMEMBERED = 100_000
 MAX_NAMESAKES = 16
 RECENT_REQUESTS = 256
+# Holding a prompt back pays only where what it would push out is likely to be needed again, as an agent's history is.
+MOSTLY_CONTINUING = 0.6
 # A conversation is taken to be over after a pause longer than this share of the recent pauses.
-PAUSE_QUANTILE = 0.93
+PAUSE_QUANTILE = 0.97
 PAUSES = 1024
 RENEW_EVERY = 32
 
@@ -22,17 +23,12 @@ _SAMPLES = 32
 _TEMPLATE_END = 16  # a chat template may end a prompt with this many symbols that the next turn lacks
 
 
-@dataclass(slots=True, eq=False)
-class Turn:
+class Turn(NamedTuple):
     """The latest request of a conversation."""
 
-    num_tokens: int
-    sent_at: float
-    started_at: float
-    is_admitted: bool = False
-    name: int = 0
-    length: int = 0  # in the prompt's own symbols
-    ending: int = 0  # a hash of the last of those
+    arrived: float
+    length: int  # in the prompt's own symbols
+    ending: int  # a hash of the last of those
 
 
 @dataclass(slots=True)
@@ -49,7 +45,7 @@ class _Namesakes:
 
 
 class Conversations:
-    """Finds the turn that a request continues: the last one with its key, or else an earlier one that it starts with.
+    """Finds the earlier request that a request starts with, if any.
 
     A prompt is named by a sample of it up to a *mark*, one of a fixed series of lengths. That is cheap at any length,
     and forgives a client that rewrites the end of the last turn. Where conversations share a name, the end must match.
@@ -59,40 +55,37 @@ class Conversations:
         self._named: OrderedDict[int, _Namesakes] = OrderedDict()
         self._pauses: deque[float] = deque(maxlen=PAUSES)
         self._continued = 0
-        self.continuing_share = 0.0
-        self.longest_pause = math.inf
-        self.typical_tokens = 0.0
-        """The mean length of the recent requests that continued a conversation."""
+        self._recent_length = self._continuing_length = self._pause = 0.0
 
-    def take_previous(self, turn: Turn, prompt: Any, scope: Hashable, key: str | None) -> Turn | None:
-        """Name a request that has just arrived, and return the turn before it, which is then forgotten."""
-        if key is not None:
-            turn.name = hash((scope, key))
-            namesakes = self._named.pop(turn.name, None)
-            before = namesakes.turns[-1] if namesakes else None
-        else:
-            before = self._by_prefix(turn, prompt, scope)
-        self.continuing_share += ((before is not None) - self.continuing_share) / RECENT_REQUESTS
+    @property
+    def longest_pause(self) -> float:
+        """The usual most seconds from one turn to the next; 0 unless most of the recent tokens continued a turn."""
+        return self._pause if self._continuing_length >= MOSTLY_CONTINUING * self._recent_length else 0
+
+    def note(self, prompt: Any, scope: Hashable, now: float) -> Turn | None:
+        """Returns the turn before this one, which it replaces."""
+        mark = _mark_within(len(prompt) * 7 // 8)
+        name = _name_of(prompt, mark, scope)
+        before = self._take_previous(prompt, scope, mark, name)
+        self._remember(name, Turn(now, len(prompt), _ending_of(prompt, len(prompt))))
+        self._recent_length += (len(prompt) - self._recent_length) / RECENT_REQUESTS
+        self._continuing_length += (len(prompt) * (before is not None) - self._continuing_length) / RECENT_REQUESTS
         if before is not None:
-            self._pauses.append(turn.sent_at - before.sent_at)
+            self._pauses.append(now - before.arrived)
             self._continued += 1
-            self.typical_tokens += (turn.num_tokens - self.typical_tokens) / min(self._continued, PAUSES)
             if self._continued % RENEW_EVERY == 0:
-                self.longest_pause = sorted(self._pauses)[int(PAUSE_QUANTILE * len(self._pauses))]
+                self._pause = sorted(self._pauses)[int(PAUSE_QUANTILE * len(self._pauses))]
         return before
 
-    def remember(self, turn: Turn) -> None:
-        namesakes = self._named.setdefault(turn.name, _Namesakes())
+    def _remember(self, name: int, turn: Turn) -> None:
+        namesakes = self._named.setdefault(name, _Namesakes())
         namesakes.is_shared |= bool(namesakes.turns)
         namesakes.turns = [*namesakes.turns[1 - MAX_NAMESAKES :], turn]
-        self._named.move_to_end(turn.name)
+        self._named.move_to_end(name)
         if len(self._named) > MAX_REMEMBERED:
             self._named.popitem(last=False)
 
-    def _by_prefix(self, turn: Turn, prompt: Any, scope: Hashable) -> Turn | None:
-        mark = _mark_within(len(prompt) * 7 // 8)
-        turn.name = name = _name_of(prompt, mark, scope)
-        turn.length, turn.ending = len(prompt), _ending_of(prompt, len(prompt))
+    def _take_previous(self, prompt: Any, scope: Hashable, mark: int, name: int) -> Turn | None:
         for _ in range(_MARKS_TRIED):
             if (namesakes := self._named.get(name)) and (before := namesakes.take_start_of(prompt)):
                 if not namesakes.is_shared:

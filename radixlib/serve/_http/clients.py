@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import ssl
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import suppress
 from typing import Any
@@ -128,12 +129,14 @@ class Listener:
         self._runner = web.ServerRunner(server, shutdown_timeout=0.1)
         self.url: str | None = None
 
-    async def start(self, host: str, port: int) -> None:
+    async def start(self, host: str, port: int, tls: ssl.SSLContext | None = None) -> None:
         await self._runner.setup()
-        self._site = web.TCPSite(self._runner, host, port, backlog=BACKLOG)
+        self._site = web.TCPSite(self._runner, host, port, backlog=BACKLOG, ssl_context=tls)
         await self._site.start()
         host, port, *_ = self._runner.addresses[0]
-        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        self.url = ("http" if tls is None else "https") + (
+            f"://[{host}]:{port}" if ":" in host else f"://{host}:{port}"
+        )
 
     async def stop_accepting(self) -> None:
         await self._site.stop()

@@ -57,6 +57,7 @@ cdef struct Stream:
     int client
     bint has_stop_reason
     double read_at
+    Py_ssize_t chunks  # that were passed on
     # What was read and not sent: first bytes that were to be sent, then bytes for Python to read.
     char* rest
     Py_ssize_t unsent, rest_size
@@ -101,7 +102,7 @@ cdef class Passage:
             if epoll_ctl(epoll, EPOLL_CTL_ADD, worker, &event):
                 PyErr_SetFromErrno(OSError)
             stream.state, stream.epoll, stream.client, stream.has_stop_reason = PASSING, epoll, client, has_stop_reason
-            stream.read_at = 0
+            stream.read_at = stream.chunks = 0
         finally:
             pthread_mutex_unlock(&stream.lock)
 
@@ -113,21 +114,21 @@ cdef class Passage:
         return read_at
 
     def close(self, int worker):
-        """No thread touches the stream after this. Returns the bytes to send first, those to read, and `read_at`."""
+        """No thread touches it after this. Returns the bytes to send first, those to read, `read_at` and `chunks`."""
         cdef Stream* stream = self.locked(worker)
         if stream.state == PASSING:
             epoll_ctl(stream.epoll, EPOLL_CTL_DEL, worker, NULL)
         cdef char* rest = stream.rest
-        cdef Py_ssize_t unsent = stream.unsent, size = stream.rest_size
+        cdef Py_ssize_t unsent = stream.unsent, size = stream.rest_size, chunks = stream.chunks
         cdef double read_at = stream.read_at
         stream.state, stream.rest, stream.unsent, stream.rest_size = UNUSED, NULL, 0, 0
         pthread_mutex_unlock(&stream.lock)
         if rest == NULL:
             if size:
                 raise MemoryError("the relay lost bytes of a stream")
-            return b"", b"", read_at
+            return b"", b"", read_at, chunks
         try:
-            return rest[:unsent], rest[unsent:size], read_at
+            return rest[:unsent], rest[unsent:size], read_at, chunks
         finally:
             free(rest)
 
@@ -141,7 +142,8 @@ cdef class Passage:
 
 def passable_length(bytes data not None, bint has_stop_reason):
     """How much of one read a thread would pass on. For tests."""
-    return plain_chunks(data, len(data), has_stop_reason)
+    cdef Py_ssize_t chunks = 0
+    return plain_chunks(data, len(data), has_stop_reason, &chunks)
 
 
 cdef int pass_streams(Stream* streams, Py_ssize_t size, int epoll, int stopped_pipe) noexcept nogil:
@@ -175,7 +177,7 @@ cdef bint pass_on(Stream* stream, int worker, char* buffer, const timespec* now)
     if size <= 0:
         return size < 0 and errno == EAGAIN
     stream.read_at = now.tv_sec + 1e-9 * now.tv_nsec
-    cdef Py_ssize_t plain = plain_chunks(buffer, size, stream.has_stop_reason), sent = 0
+    cdef Py_ssize_t plain = plain_chunks(buffer, size, stream.has_stop_reason, &stream.chunks), sent = 0
     if plain:
         sent = send(stream.client, buffer, plain, MSG_DONTWAIT | MSG_NOSIGNAL)
         sent = max(sent, 0)
@@ -186,8 +188,8 @@ cdef bint pass_on(Stream* stream, int worker, char* buffer, const timespec* now)
     return sent == size
 
 
-cdef Py_ssize_t plain_chunks(const char* text, Py_ssize_t size, bint has_stop_reason) noexcept nogil:
-    """The bytes at the start that are whole HTTP chunks, each of whole events with no marker."""
+cdef Py_ssize_t plain_chunks(const char* text, Py_ssize_t size, bint has_stop_reason, Py_ssize_t* count) noexcept nogil:
+    """The bytes at the start that are whole HTTP chunks, each of whole events with no marker. It adds to `count`."""
     cdef Py_ssize_t plain = 0, at, length
     while True:
         at, length = plain, 0
@@ -202,6 +204,7 @@ cdef Py_ssize_t plain_chunks(const char* text, Py_ssize_t size, bint has_stop_re
         if next_marker(text + at, length, has_stop_reason) < length:
             return plain
         plain = at + length + 2
+        count[0] += 1
 
 
 cdef inline bint is_line_end(const char* text) noexcept nogil:

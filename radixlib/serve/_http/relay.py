@@ -70,8 +70,8 @@ class Relay:
     def read_at(self, loan: Loan) -> float:
         return self._passage.read_at(loan.worker)
 
-    def take_back(self, loan: Loan) -> tuple[bytes, bytes, float]:
-        """What the client must be sent next, what was read from the worker after that, and `read_at`."""
+    def take_back(self, loan: Loan) -> tuple[bytes, bytes, float, int]:
+        """What the client must be sent next, what the worker sent after that, `read_at`, and the chunks passed."""
         del self._loans[loan.worker]
         self._counts[loan.thread] -= 1
         try:

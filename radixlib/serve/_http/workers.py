@@ -42,7 +42,7 @@ class Connection(asyncio.Protocol):
         self._waiter: asyncio.Future[None] | None = None
         self._error: Exception | None = None
         self._is_asked = self._is_released = False
-        self._unread_bytes = self._reads_until_loan = 0
+        self._unread_bytes = self._reads_until_loan = self.relayed_chunks = 0
         self._loan: tuple[Relay, Loan, Client] | None = None
         self._relayed_at = 0.0
 
@@ -51,6 +51,7 @@ class Connection(asyncio.Protocol):
         head = f"{method} {self._prefix}{target} HTTP/1.1\r\nHost: {self._host}\r\nContent-Length: {len(data)}\r\n"
         head += "".join([f"{name}: {value}\r\n" for name, value in headers]) + "\r\n"
         self._answer, self._is_asked, self._is_released, self._reads_until_loan = AnswerParser(), True, False, 0
+        self.relayed_chunks = 0
         if not self._transport.is_closing():
             self._transport.writelines([head.encode(errors="surrogateescape"), data])
 
@@ -165,9 +166,10 @@ class Connection(asyncio.Protocol):
         assert self._loan is not None
         (relay, loan, client), self._loan = self._loan, None
         try:
-            unsent, unread, self._relayed_at = relay.take_back(loan)
+            unsent, unread, self._relayed_at, chunks = relay.take_back(loan)
         except MemoryError as error:
             return self._fail(WorkerConnectionError(error))
+        self.relayed_chunks += chunks
         if unsent:
             client.write_chunks(unsent)
         self._set_reading(True)

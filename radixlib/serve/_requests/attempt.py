@@ -48,6 +48,7 @@ class Answer:
         self.watcher = AnswerWatcher()
         self.is_stream = self.is_complete = False
         self.held = bytearray()
+        self._events = 0
         self.edit: Callable[[bytes], bytes] | None = None  # applied to the bytes on their way to the client
         self.send_by = math.inf  # by the loop's clock; the request is not sent later
         self._connections, self._monitor = upstream.connections, upstream.monitors.get(worker.base_url)
@@ -127,12 +128,17 @@ class Answer:
             self.is_complete = self._ended_well()
         elif self.is_stream or self.call.path in GENERATING_PATHS:
             self.is_complete = watcher.feed(chunk) and self.is_stream
+            self._events += chunk.count(b"data:")
         return chunk
 
     def counts(self) -> dict[str, int | None]:
         """The engine's own, for a route. With a stored response, it counts more than the router has seen."""
         prompt_tokens = self.watcher.prompt_tokens if self.call.stored_id is None else None
         return {"cached_tokens": self.watcher.cached_tokens, "prompt_tokens": prompt_tokens}
+
+    def estimated_output_tokens(self) -> int | None:
+        """An event is as a rule a token, apart from the first and the last."""
+        return max(self._events + self._connection.relayed_chunks - 2, 1) if self.is_stream else None
 
     def take_held(self) -> bytes:
         held, self.held = bytes(self.held), bytearray()
@@ -155,6 +161,7 @@ class Answer:
         while not (watcher.started or watcher.error or self.is_complete) and len(self.held) <= most:
             chunk = await self._hold_more()
             self.is_complete = watcher.feed(chunk) if chunk else self._ended_well()
+            self._events += chunk.count(b"data:")
             if not chunk and not self.is_complete:
                 raise AttemptError(self.worker, Verdict.BAD_ANSWER, "its stream ended before any token")
             if not is_generating and b"data:" in chunk:  # its dialect may be one whose tokens cannot be told

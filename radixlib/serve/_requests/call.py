@@ -1,8 +1,7 @@
 """A client's request, read into what the router and a worker need."""
 
-import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +12,9 @@ from radixlib.serve._messages import JSON, HttpError
 from radixlib.serve._requests.forms import read_form
 from radixlib.serve._requests.keys import KEY_HEADERS
 from radixlib.serve._requests.memory import Holding
+from radixlib.serve._requests.record import Record
 from radixlib.serve._requests.routes import FORM_PATHS, MODEL_PATHS, PATHS, PROMPT_PATHS, STORED_RESPONSE_PATH
+from radixlib.serve._requests.tenancy import Tenancy
 from radixlib.serve._requests.wire import Client
 from radixlib.serve._workers.catalog import ANY_WORKER, Choice
 from radixlib.serve._workers.engines.base import SESSION_HEADER
@@ -36,7 +37,9 @@ class Content(NamedTuple):
 class Call:
     """A parsed body is several times the size of its bytes. So it is dropped once sent, and a retry parses anew."""
 
-    id: str
+    record: Record
+    tenancy: Tenancy | None
+    salt: Any  # for the engine: the client's own, or the tenant's
     method: str
     path: str
     target: str  # the path and the query, as the client wrote them
@@ -55,7 +58,7 @@ class Call:
     choice: Choice = ANY_WORKER  # of the latest attempt
     too_short: tuple[str, ...] = ()  # the workers whose context cannot hold it
     patience: float = 1  # as a multiple of the token timeout
-    arrived: float = field(default_factory=time.monotonic)
+    has_place: bool = False  # one of those that the queue hands out
 
     @property
     def runs_model(self) -> bool:
@@ -67,6 +70,10 @@ class Call:
             self.parsed = self.parse(self.data)
         return self.parsed
 
+    def scoped(self, name: str) -> str:
+        """A name that the client has chosen, kept apart from other tenants' names."""
+        return name if self.tenancy is None else self.tenancy.scoped(name)
+
 
 def id_of(client: Client) -> str:
     """The client's own, if it is fit for a header and a log."""
@@ -74,18 +81,21 @@ def id_of(client: Client) -> str:
     return given if 0 < len(given) <= MAX_ID_LENGTH and given.isascii() and given.isprintable() else request_id()
 
 
-async def read_call(client: Client, call_id: str, holding: Holding, options: Options, chars_per_token: float) -> Call:
+async def read_call(client: Client, record: Record, holding: Holding, options: Options, chars_per_token: float) -> Call:
     path, data = client.path, await client.read_body(options.max_payload_size, holding)
     stored = None if path in PATHS else STORED_RESPONSE_PATH.fullmatch(path)
     parse = partial(content_of, path, client.headers.get("Content-Type", ""), options.media_tokens, chars_per_token)
     body, _ = parsed = parse(data)
     stored_id = stored[1] if stored else body.get("previous_response_id")
+    tenancy = Tenancy(record.tenant, options.worker_key) if options.has_tenants else None
     return Call(
-        call_id,
+        record,
+        tenancy,
+        body.get("cache_salt") if tenancy is None else tenancy.salt_for(body),
         client.method,
         path,
         client.target,
-        [*headers_for_worker(client, options.worker_key), (ID_HEADER, call_id)],
+        [*headers_for_worker(client, options), (ID_HEADER, record.id)],
         data,
         holding,
         parse,
@@ -119,10 +129,11 @@ def session_of(body: dict[str, Any], headers: Mapping[str, str]) -> str | None:
     return next((each for each in given if each and isinstance(each, str)), None)
 
 
-def headers_for_worker(client: Client, key: str | None) -> list[tuple[str, str]]:
+def headers_for_worker(client: Client, options: Options) -> list[tuple[str, str]]:
     headers = [pair for pair in forwardable_headers(client.headers) if pair[0].lower() not in OWN_HEADERS]
-    if key is not None:
+    if (key := options.worker_key) is not None or options.has_tenants:
         headers = [pair for pair in headers if pair[0].lower() not in KEY_HEADERS]
+    if key is not None:
         headers.append(("Authorization", f"Bearer {key}"))
     if "Content-Type" not in client.headers:
         headers.append(JSON)

@@ -23,6 +23,8 @@ def request_for(
 ) -> tuple[Headers, bytes]:
     """A field whose value is `UNSET` is taken out of the body."""
     headers, fields, body = call.headers, {**call.choice.fields.get(worker.url, {}), **fields}, call.content.body
+    if call.tenancy is not None and call.runs_model and call.path not in FORM_PATHS:
+        fields = call.tenancy.fields_for(call.path, body) | {"cache_salt": call.salt} | fields
     if TICKET in body and worker.role != "regular":  # a client's own could name another request's KV, or any host
         fields.setdefault(TICKET, UNSET)
     if worker.rank is not None:

@@ -2,13 +2,15 @@
 
 import asyncio
 import logging
+import math
 import re
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from radixlib import CapacityError, NoWorkerError, Route, RouteQueue, Router, Worker
+from radixlib import CapacityError, FairShare, NoWorkerError, Route, Router, Worker
 from radixlib.gateway.arguments import separation_of
 from radixlib.gateway.retries import Failure
 from radixlib.gateway.verdicts import Verdict, report
@@ -16,7 +18,10 @@ from radixlib.serve._messages import HttpError
 from radixlib.serve._requests.call import Call
 from radixlib.serve._requests.failures import AttemptError, UnknownModelError
 from radixlib.serve._requests.queue import WaitingLine
+from radixlib.serve._requests.record import Record
+from radixlib.serve._requests.routes import HAND_OVER_PATHS
 from radixlib.serve._workers.catalog import ANY_WORKER
+from radixlib.serve._workers.engines.vllm_handover import can_hand_over
 from radixlib.serve._workers.roster import Roster
 from radixlib.serve.options import Options
 
@@ -31,14 +36,17 @@ class Placer:
     def __init__(self, router: Router, roster: Roster, options: Options) -> None:
         self._router, self._roster = router, roster
         self._queues, self._retry_policy = options.queue, options.retry_policy
-        self.line = WaitingLine(RouteQueue(router, max_length=options.queue_size, max_wait=options.queue_timeout_secs))
-        self._options, self._waiting_for_workers = options, 0
+        self.line = WaitingLine(router, options)
+        self._options, self._waiting_for_workers = options, FairShare(options.queue_size)
 
     @property
     def waiting(self) -> int:
-        return len(self.line) + self._waiting_for_workers
+        return len(self.line) + self._waiting_for_workers.used
 
     async def first_route(self, call: Call) -> Route:
+        stored_id, tenancy = call.stored_id, call.tenancy
+        if tenancy and stored_id and not (tenancy.has_made(stored_id) or self._router.recall(call.scoped(stored_id))):
+            raise HttpError(404, "no worker is known to have that response")
         try:
             return await self._route_among_known(call)
         except HttpError as error:
@@ -47,20 +55,20 @@ class Placer:
                 raise
         call.parsed = None
         if self._queues:
-            await self._wait_for_workers()
+            await self._wait_for_workers(call)
         await self._roster.wait_for_first_look()
         return await self._route_among_known(call)
 
-    async def _wait_for_workers(self) -> None:
+    async def _wait_for_workers(self, call: Call) -> None:
         """So that a fleet can scale from zero."""
-        if self.waiting >= self._options.queue_size:
+        if not self._waiting_for_workers.has_room(call.record.tenant):
             raise HttpError(429, "the queue is full")
-        self._waiting_for_workers += 1
+        self._waiting_for_workers.add(call.record.tenant)
         try:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._roster.is_staffed.wait(), self._options.queue_timeout_secs)
+            with suppress(TimeoutError), counting_as_wait(call.record):
+                await asyncio.wait_for(self._roster.is_staffed.wait(), self._options.longest_wait(call.is_streamed))
         finally:
-            self._waiting_for_workers -= 1
+            self._waiting_for_workers.add(call.record.tenant, -1)
 
     async def _route_among_known(self, call: Call) -> Route:
         try:
@@ -141,31 +149,48 @@ class Placer:
             if {route.worker.url, route.decode_worker.url}.isdisjoint(wanted["exclude"]):
                 return route
             route.cancel()
+            self.line.give_up_place(call)
 
     async def _wait_in_line(self, call: Call, wanted: dict[str, Any]) -> Route:
         """The queue keeps the prompt, so that counts. The parsed body is kept only for a turn that comes at once."""
         prompt, size = wanted.pop("prompt"), call.holding.size
         call.holding.grow(sys.getsizeof(prompt) if isinstance(prompt, str) else TOKEN_BYTES * len(prompt))
-        ticket = self.line.join(prompt, **wanted)
+        ticket = self.line.join(call, prompt, **wanted)
         del prompt
         dropping = asyncio.get_running_loop().call_later(SHORT_WAIT_SECONDS, setattr, call, "parsed", None)
         try:
-            return await self.line.route_of(ticket)
+            with counting_as_wait(call.record):
+                return await self.line.route_of(call, ticket)
         finally:
             dropping.cancel()
             call.holding.resize(size)
 
     def _route_arguments(self, call: Call, avoid: tuple[str, ...] = ()) -> dict[str, Any]:
         (body, prompt), catalog = call.content, self._roster.catalog
-        owner = None if call.stored_id is None else self._router.recall(call.stored_id)
+        owner = None if call.stored_id is None else self._router.recall(call.scoped(call.stored_id))
         if call.stored_id is not None and not body.get("model"):
             call.choice = ANY_WORKER if owner is not None else catalog.any_worker()
         else:
             call.choice = catalog.resolve(body, call.path)
         model, adapter, exclude, *_ = call.choice
+        call.record.model = call.choice.listed_name
         if owner in exclude:
             raise HttpError(400, "the previous response is on a worker that does not serve this model")
+        wanted = {"prompt": prompt, "streamed": call.is_streamed}
+        if call.choice.decoders_prefill and call.path in HAND_OVER_PATHS:
+            is_possible = can_hand_over(call.path, body)
+            wanted["max_local_prefill"] = self._options.max_local_prefill_tokens if is_possible else math.inf
         if owner is not None:
-            return {"prompt": prompt, "worker": owner, "exclude": avoid, "streamed": call.is_streamed}
-        wanted = {"prompt": prompt, "model": model, "routing_key": call.routing_key, "exclude": exclude + avoid}
-        return wanted | separation_of(body, adapter) | {"streamed": call.is_streamed, "session_id": call.session_id}
+            return wanted | {"worker": owner, "exclude": avoid}
+        wanted |= {"model": model, "exclude": exclude + avoid, "session_id": call.session_id}
+        wanted["routing_key"] = call.routing_key and call.scoped(call.routing_key)
+        return wanted | separation_of({"cache_salt": call.salt}, adapter)
+
+
+@contextmanager
+def counting_as_wait(record: Record) -> Iterator[None]:
+    started = time.monotonic()
+    try:
+        yield
+    finally:
+        record.queue_wait = (record.queue_wait or 0) + time.monotonic() - started

@@ -3,23 +3,29 @@
 import asyncio
 from typing import Any
 
-from radixlib import Route, RouteQueue, Ticket
+from radixlib import FairShare, Route, RouteQueue, Router, Ticket
+from radixlib.serve._requests.call import Call
+from radixlib.serve.options import Options
 
 
 class WaitingLine:
-    def __init__(self, queue: RouteQueue) -> None:
-        self._queue = queue
-        self._is_woken = False
+    """A request takes one of `--max-concurrent-requests` places only once it is sent."""
+
+    def __init__(self, router: Router, options: Options) -> None:
+        self._places = FairShare(options.max_concurrent_requests) if options.max_concurrent_requests else None
+        self._queue = RouteQueue(router, max_length=options.queue_size, places=self._places)
+        self._options, self._is_woken = options, False
         self._timer: asyncio.TimerHandle | None = None
 
     def __len__(self) -> int:
         return len(self._queue)
 
-    def join(self, prompt: Any, **wanted: Any) -> Ticket:
+    def join(self, call: Call, prompt: Any, **wanted: Any) -> Ticket:
         """With the arguments of `Router.route`. Raises `CapacityError` if the queue is full."""
-        return self._queue.put(prompt, **wanted, tag=asyncio.Event())
+        max_wait = max(self._options.longest_wait(call.is_streamed) - (call.record.queue_wait or 0), 0)
+        return self._queue.put(prompt, **wanted, tenant=call.record.tenant, max_wait=max_wait, tag=asyncio.Event())
 
-    async def route_of(self, ticket: Ticket) -> Route:
+    async def route_of(self, call: Call, ticket: Ticket) -> Route:
         try:
             self.wake()
             await ticket.tag.wait()
@@ -27,9 +33,17 @@ class WaitingLine:
             ticket.cancel()
             self.wake()
             raise
+        finally:
+            call.has_place = ticket.route is not None
         if ticket.route is None:
             raise ticket.error or AssertionError("a ticket leaves the queue with a route or an error")
         return ticket.route
+
+    def give_up_place(self, call: Call) -> None:
+        if call.has_place and self._places is not None:
+            self._places.add(call.record.tenant, -1)
+            self.wake()
+        call.has_place = False
 
     def wake(self) -> None:
         """A worker may have room now. All the wakes of one pass of the loop share a poll."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from radixlib import Router
 from radixlib.serve._messages import HttpError, Reply, json_reply
-from radixlib.serve._requests.keys import Keys
+from radixlib.serve._requests.keys import OPERATOR, Keys
 from radixlib.serve._requests.metrics import Metrics
 from radixlib.serve._requests.routes import PATHS
 from radixlib.serve._requests.wire import Client
@@ -16,11 +16,11 @@ PROBES = ("/liveness", "/readiness", "/health")  # each asks more than the one b
 
 
 class StatusPages:
-    def __init__(self, router: Router, roster: Roster, keys: Keys, metrics: Metrics) -> None:
-        self._router, self._roster, self._keys, self._metrics = router, roster, keys, metrics
+    def __init__(self, router: Router, roster: Roster, metrics: Metrics) -> None:
+        self._router, self._roster, self._metrics = router, roster, metrics
         self.knows_workers: Callable[[], bool] = lambda: True
 
-    async def page_for(self, client: Client, *, is_draining: bool) -> Reply:
+    async def page_for(self, client: Client, keys: Keys, *, is_draining: bool) -> Reply:
         path = client.path
         is_page = path in (*PROBES, "/metrics", "/workers", "/v1/models") or path.startswith("/v1/models/")
         if not is_page or client.method not in ("GET", "HEAD"):
@@ -28,7 +28,8 @@ class StatusPages:
             raise HttpError(status, f"{client.method} {client.target.partition('?')[0][:200]} is not served")
         if path in PROBES:
             return self._probe(path, is_draining)
-        self._keys.check(client.headers)
+        if keys.tenant_of(client.headers) != OPERATOR and path in ("/metrics", "/workers"):
+            raise HttpError(403, f"{path} tells of all tenants, so it needs the server's --api-key")
         if path == "/metrics":
             return await self._metrics.page()
         if path == "/workers":

@@ -43,6 +43,8 @@ class Client(Protocol):
 class WorkerConnection(Protocol):
     """It carries one request at a time. Its calls raise `WorkerConnectionError`. End it with `release` or `abort`."""
 
+    relayed_chunks: int  # of this answer, which went straight to the client
+
     @property
     def relayed_at(self) -> float:
         """When the relay last read from it, by the loop's clock."""

@@ -48,6 +48,8 @@ class Choice(NamedTuple):
     exclude: tuple[str, ...]
     fields: Mapping[str, Mapping[str, Any]]  # by the URL of each worker that may answer, what to set in the body
     unlisted_name: str | None = None  # the request's, if no worker lists it
+    listed_name: str | None = None  # of the model or the adapter that will answer
+    decoders_prefill: bool = False  # its pools are split, and the decode workers can compute a prompt themselves
 
 
 ANY_WORKER = Choice(None, None, (), {})
@@ -145,7 +147,10 @@ class Catalog:
         }
         exclude = tuple(one.worker.url for one in self._listings if one.worker.url not in fields)
         base = holders[0].bases.get(wanted.name or "", wanted.name)
-        return Choice(pool or (None if base in self._pools else base), adapter, exclude, fields)
+        name = adapter or wanted.name or min(holders[0].models, default=None)
+        decoders = {one.engine.decoder_prefills for one in able if one.worker.role == "decode"}
+        model = pool or (None if base in self._pools else base)
+        return Choice(model, adapter, exclude, fields, None, name, decoders == {True})
 
     def _holders_of(self, wanted: Wanted) -> Sequence[Listing]:
         if wanted.name is not None:

@@ -189,7 +189,7 @@ class Monitor:
     async def _fetch(self, path: str) -> bytes | None:
         status, body = await self._get(path)
         if status in (401, 403):
-            raise PageError(f"{path} wants a key; give it with --api-key")
+            raise PageError(f"{path} wants a key; give it with --worker-api-key")
         if status in (408, 429) or (status >= 500 and status != 501):
             raise PageError(f"{path} answered {status}")
         return body if status == 200 else None

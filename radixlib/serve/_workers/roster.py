@@ -9,7 +9,7 @@ from contextlib import suppress
 from radixlib import Role, Router, Worker
 from radixlib.serve._workers.catalog import Catalog, Listing
 from radixlib.serve._workers.discovery.listed import Entry
-from radixlib.serve._workers.engines.base import Rank
+from radixlib.serve._workers.engines.base import Engine, Rank
 from radixlib.serve._workers.monitor import GetPage, Monitor
 from radixlib.serve._workers.subscriptions import Subscriptions
 from radixlib.serve.options import Options
@@ -32,7 +32,7 @@ class Roster:
         self._entries: dict[str, list[Entry]] = {}  # by engine, since its ranks may be configured one by one
         self.monitors: dict[str, Monitor] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
-        self._subscriptions = Subscriptions(router, options)
+        self.subscriptions = Subscriptions(router, options)
         self._names: dict[str, object] = {}  # by engine, what the catalog was made from
         self._listings: dict[Worker, Listing] = {}
         self._catalog, self._is_catalog_stale = Catalog([], options.model_alias), False
@@ -41,6 +41,7 @@ class Roster:
         self._refreshed_at = -math.inf
         # Names that vLLM answered to before any worker listed them, and whether that still seems to work everywhere.
         self._loads_on_demand: dict[str, bool] = {}
+        self._engines_seen: set[Engine] = set()
         self.is_staffed = asyncio.Event()  # its workers could answer, if they are healthy
 
     @property
@@ -117,7 +118,7 @@ class Roster:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        self._subscriptions.close()
+        self.subscriptions.close()
 
     async def _refresh_models(self) -> None:
         loop = asyncio.get_running_loop()
@@ -132,6 +133,11 @@ class Roster:
     def _apply(self, monitor: Monitor, restarted: bool) -> None:
         if self.monitors.get(monitor.base_url) is not monitor:  # it has been removed during a refresh
             return
+        engine = monitor.facts.engine
+        if self._options.has_tenants and monitor.was_read and engine not in self._engines_seen:
+            self._engines_seen.add(engine)
+            what = f"{engine.name or 'the engine'} at {monitor.base_url}"
+            logger.warning("%s cannot keep tenants' caches apart for %s", what, engine.unsalted)
         was_slow = monitor in self._slow
         self._slow.add(monitor) if monitor.is_slow else self._slow.discard(monitor)
         was_up = [worker.healthy for worker in monitor.workers]
@@ -177,7 +183,7 @@ class Roster:
             elif restarted:
                 for worker in entry.workers:
                     router.reset_worker(worker.url)
-            self._subscriptions.follow(entry, facts.setup, anew=restarted)
+            self.subscriptions.follow(entry, facts.setup, anew=restarted)
             monitor.workers += entry.workers
             for worker in entry.workers:
                 number = worker.rank or 0
@@ -198,7 +204,7 @@ class Roster:
             entry.workers.append(worker)
 
     def _remove(self, entry: Entry) -> None:
-        self._subscriptions.drop(entry)
+        self.subscriptions.drop(entry)
         for worker in entry.workers:
             if worker.state not in ("draining", "removed"):
                 self._router.remove_worker(worker.url)

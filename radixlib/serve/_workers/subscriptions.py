@@ -24,6 +24,7 @@ class Subscriptions:
         self._subscriber: EventSubscriber | None = None
         self._wanted: dict[str, list[Subscription]] = {}  # by entry
         self._tellers: dict[str, dict[str, Subscription]] = {}  # by told endpoint, and by worker
+        self._earlier_losses = 0  # of subscriptions that have ended
 
     def follow(self, entry: Entry, setup: Setup | None, *, anew: bool) -> None:
         """It changes nothing if the endpoints are as before, unless `anew`."""
@@ -55,6 +56,11 @@ class Subscriptions:
             elif not tellers:
                 self._tellers.pop(subscription["endpoint"], None)
 
+    def count_losses(self) -> int:
+        """The gaps in the workers' events that no replay could fill."""
+        rows = {} if self._subscriber is None else self._subscriber.stats()
+        return self._earlier_losses + sum(row["losses"] for row in rows.values())
+
     def close(self) -> None:
         if self._subscriber is not None:
             self._subscriber.close()
@@ -70,6 +76,7 @@ class Subscriptions:
 
     def _unsubscribe(self, url: str) -> None:
         if self._subscriber is not None:
+            self._earlier_losses += self._subscriber.stats().get(url, {}).get("losses", 0)
             self._subscriber.unsubscribe(url)
             with suppress(ValueError):  # the worker has gone
                 self._router.apply_events(url, [EventsMissed()])

@@ -39,7 +39,8 @@ async def serve(fleet, pods, *flags):
     """With the Deployment's own arguments, but on loopback."""
     deployment = json.loads(await pods.kubectl("get", "deployment", "radixlib", "--output=json"))
     arguments = deployment["spec"]["template"]["spec"]["containers"][0]["args"]
-    await fleet.serve(*arguments, "--host=127.0.0.1", f"--kube-service-account={pods.account}", *flags)
+    loopback = "--host=127.0.0.1", "--prometheus-host=127.0.0.1", "--prometheus-port=0"
+    await fleet.serve(*arguments, *loopback, f"--kube-service-account={pods.account}", *flags)
 
 
 async def until_states(fleet, states):

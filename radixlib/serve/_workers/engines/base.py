@@ -45,6 +45,9 @@ class Engine:
 
     name: str | None = None
     checks_model = False  # it refuses a model that it does not have, where the others answer to any name
+    decoder_prefills = False  # as a decode worker, it computes a prompt that comes with no KV
+    # The requests to which it applies no `cache_salt`.
+    unsalted = "any request, as far as is known"
 
     def pages(self, *, is_in_use: bool) -> Sequence["Reader"]:
         """A reader for each page that tells more than its models. It `is_in_use` if its load is of interest now."""

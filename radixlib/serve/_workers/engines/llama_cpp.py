@@ -11,7 +11,7 @@ DEFAULT_SLOTS = 4  # which share one pool, while slots that were asked for do no
 
 
 class LlamaCpp(Engine):
-    name = "llamacpp"
+    name, unsalted = "llamacpp", "any request"
 
     def pages(self, *, is_in_use: bool) -> Sequence[Reader]:
         """Unlike its other pages, `/slots` keeps it from going to sleep."""

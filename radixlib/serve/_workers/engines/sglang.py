@@ -33,6 +33,7 @@ decode_fields, decode_answer = msgspec.json.Decoder(Fields).decode, msgspec.json
 
 class Sglang(Engine):
     name = "sglang"
+    unsalted = "embeddings and scores, and before 1.0 for /v1/messages"
 
     def pages(self, *, is_in_use: bool) -> Sequence[Reader]:
         return [read_loads]

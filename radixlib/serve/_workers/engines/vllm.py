@@ -24,7 +24,8 @@ METRICS = (
 
 
 class Vllm(Engine):
-    name, checks_model = "vllm", True
+    name, checks_model, decoder_prefills = "vllm", True, True
+    unsalted = "audio files and Cohere's chats"
 
     def pages(self, *, is_in_use: bool) -> Sequence[Reader]:
         return [read_metrics]
