@@ -32,7 +32,7 @@ $(VENV)/.extra-%: $(VENV)/.installed
 build: $(VENV)/.installed $(VENV)/.built ## compile into .venv
 
 demo: build ## cache-aware routing against round robin
-	@$(BIN)/radixlib simulate --policy round_robin,cache_aware,least_delay
+	@$(BIN)/radixlib simulate
 
 test: build $(VENV)/.extra-dev ## the tests that need no engine or server
 	$(BIN)/python -m pytest

@@ -152,6 +152,16 @@ test-sglang-models: sglang
 test-sglang-server: sglang $(SGLANG_VENV)/.model
 	$(SGLANG_PYTEST) $(SGLANG_TESTS)/test_real_server.py $(ARGS)
 
+# One after the other, since they are timed.
+test-closed-loop: ## calibrate real engines, record chats through `serve`, and simulate that log
+	$(MAKE) --jobs 1 test-vllm-closed-loop test-sglang-closed-loop
+
+test-vllm-closed-loop: build $(VLLM_HOME)/.linked $(VLLM_HOME)/model/.downloaded
+	RADIXLIB_TEST_MODEL=$(VLLM_HOME)/model $(call VLLM_PYTHON) $(VLLM_PYTEST) --capture=no $(VLLM_TESTS)/test_real_closed_loop.py
+
+test-sglang-closed-loop: sglang $(SGLANG_VENV)/.model
+	$(SGLANG_PYTEST) --capture=no $(SGLANG_TESTS)/test_real_closed_loop.py
+
 GATEWAYS_VENV ?= $(VENV)-gateways
 LITELLM_VENV ?= $(VENV)-litellm
 LLAMA_CPP ?= $(VENV)-llama-cpp
@@ -223,4 +233,4 @@ engine-check: build $(ENGINE_VENV)/.installed ## the example engines against Tra
 .PHONY: test-vllm test-vllm-server test-vllm-models test-vllm-upstream sglang test-sglang test-sglang-scheduler test-sglang-server \
 	test-sglang-models test-sglang-oldest test-sglang-recordings test-vllm-recordings \
 	test-predictions test-vllm-predictions test-sglang-predictions test-serve test-llama-cpp test-gateway \
-	test-kubernetes test-prometheus test-serve-soak test-litellm test-ray engine engine-check
+	test-closed-loop test-vllm-closed-loop test-sglang-closed-loop test-kubernetes test-prometheus test-serve-soak test-litellm test-ray engine engine-check

@@ -25,6 +25,8 @@ MEMORY = {
 }
 # Bytes a second for each GPU: the source's figures for InfiniBand and PCIe 5, of which half is assumed to be reached.
 NETWORK, PCIE, LINK_EFFICIENCY = 50e9, 64e9, 0.5
+# The assumed shares of a hybrid model's cache that are not for full attention.
+WINDOW_SHARE, STATE_SHARE = 0.1, 0.5
 
 
 class Preset(NamedTuple):
@@ -33,6 +35,8 @@ class Preset(NamedTuple):
     system: str
     gpus: int
     experts: bool = False
+    full_bytes: int | None = None  # of a hybrid model's token in its layers with full attention, from its configuration
+    window: int | None = None  # without one, its other layers are recurrent
 
 
 PRESETS = {
@@ -41,6 +45,12 @@ PRESETS = {
     "llama-70b-h200x4": Preset("Llama 3.1 70B in BF16 on four H200s", "meta-llama/Meta-Llama-3.1-70B", "h200_sxm", 4),
     "qwen3-235b-h200x4": Preset(
         "Qwen3 235B-A22B in FP8, KV too, on four H200s", "Qwen/Qwen3-235B-A22B-FP8", "h200_sxm", 4, experts=True
+    ),
+    "gpt-oss-120b-h200": Preset(
+        "gpt-oss-120b on one H200", "openai/gpt-oss-120b", "h200_sxm", 1, True, 2 * 18 * 8 * 64 * 2, window=128
+    ),
+    "qwen3.5-27b-h200": Preset(
+        "Qwen3.5 27B in BF16 on one H200", "Qwen/Qwen3.5-27B", "h200_sxm", 1, full_bytes=2 * 16 * 4 * 256 * 2
     ),
 }
 
@@ -63,11 +73,25 @@ def fit(model, points, milliseconds, start):
     return speeds, np.abs(model(speeds, *columns) / seconds - 1)
 
 
+def pools_of(preset, memory):
+    """The source's size of a token is that of a sequence of one token, so the rest of it is a window's or a state."""
+    total, first_token = memory["total_kv_size_bytes"], memory["kv_size_per_token_bytes"]
+    if preset.full_bytes is None:
+        return {"capacity": memory["total_kv_size_tokens"] // 1000 * 1000}
+    share = STATE_SHARE if preset.window is None else WINDOW_SHARE
+    pools = {"capacity": int((1 - share) * total / preset.full_bytes) // 1000 * 1000}
+    others = int(share * total / (first_token - preset.full_bytes))
+    if preset.window is None:
+        return pools | {"state_capacity": others}
+    return pools | {"window": preset.window, "window_capacity": others // 1000 * 1000}
+
+
 def fit_preset(name, preset):
     layout = {**ENGINE, "tp_size": preset.gpus} | ({"moe_tp_size": preset.gpus} if preset.experts else {})
     engine = EngineHandle.compile(preset.model, preset.system, **layout)
     memory = estimate_kv_cache(preset.model, preset.system, **layout, **MEMORY)
-    capacity = memory["total_kv_size_tokens"] // 1000 * 1000
+    pools, token_bytes = pools_of(preset, memory), preset.full_bytes or memory["kv_size_per_token_bytes"]
+    capacity = pools["capacity"]
 
     chunks = list(
         itertools.product((128, 256, 512, 1024, 2048, 4096, 8192), (0, 4000, 16_000, 32_000, 64_000, 120_000))
@@ -85,13 +109,11 @@ def fit_preset(name, preset):
         engine.predict_decode_latency,
         (100, 0.01, 1e7),
     )
-    link_rates = [
-        float(f"{LINK_EFFICIENCY * link / memory['kv_size_per_token_bytes']:.3g}") for link in (NETWORK, PCIE)
-    ]
+    link_rates = [float(f"{LINK_EFFICIENCY * link / token_bytes:.3g}") for link in (NETWORK, PCIE)]
     settings = {
         "gpus": preset.gpus,
-        "capacity": capacity,
-        "kv_bytes_per_token": preset.gpus * memory["kv_size_per_token_bytes"],
+        **pools,
+        "kv_bytes_per_token": preset.gpus * token_bytes,
         "step_overhead": overhead,
         "prefill_rate": prefill_rate,
         "attention_length": attention_length,

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from radixlib import RadixError, __version__
-from radixlib.cli import curve, plan, simulate
+from radixlib.cli import calibrate, curve, plan, simulate
 from radixlib.cli.arguments import Parser
 from radixlib.replay._labels import printable
 from radixlib.replay.plots import check_plot_path
@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if arguments[:1] == ["serve"]:  # it has flags of its own, and needs an extra
             return int(importlib.import_module("radixlib.serve").main(arguments[1:]))
         options = _parser().parse_args(arguments)
-        if options.plot is not None:
+        if getattr(options, "plot", None) is not None:
             check_plot_path(options.plot)
         status: int = options.run(options)
         sys.stdout.flush()
@@ -52,11 +52,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> Parser:
     parser = Parser(prog="radixlib", description="Route LLM requests, or replay a trace of them to size a fleet.")
     parser.add_argument("--version", action="version", version=f"radixlib {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="{serve,plan,simulate,curve}")
+    commands = parser.add_subparsers(required=True, metavar="{serve,calibrate,plan,simulate,curve}")
     commands.add_parser("serve", help="run a router in front of inference engines")
     lists = "An option marked ,... takes a list. A policy's options follow its name: cache_aware:cache_threshold=0.5."
-    for name, module in (("plan", plan), ("simulate", simulate), ("curve", curve)):
-        command = commands.add_parser(name, help=module.ABOUT, description=module.ABOUT, epilog=lists)
+    for name, module in (("calibrate", calibrate), ("plan", plan), ("simulate", simulate), ("curve", curve)):
+        command = commands.add_parser(name, help=module.ABOUT, description=module.ABOUT)
+        command.epilog = None if module is calibrate else lists
         command.set_defaults(run=module.run)
         module.add_options(command)
     return parser

@@ -33,6 +33,8 @@ def add_options(command: argparse.ArgumentParser) -> None:
         "--share", type=one(units.parse_share), default="90%", help="of the requests that must meet it (default: 90%%)"
     )
     command.add_argument("--split", action="store_true", help="separate prefill and decode pools, in the best ratio")
+    spare = "workers of each pool that may be down while the target is still met"
+    command.add_argument("--spare", type=one(units.parse_count), default=0, metavar="N", help=spare)
     add_fleet_options(
         command,
         workers="the sizes to choose from (default: any)",
@@ -48,7 +50,8 @@ def run(options: argparse.Namespace) -> int:
     }
     is_limited = any(options.workers + options.decode_workers)
     trace = load_traffic(options)
-    search = {**sizes, "share": options.share, "split": options.split, "warmup": warmup_of(options, trace)}
+    search = {**sizes, "share": options.share, "split": options.split, "spare": options.spare}
+    search["warmup"] = warmup_of(options, trace)
     check_runs(trace, runs, fixed | {"workers": 1, "decode_workers": 0})
     with progress_bar(None) as progress:  # how many simulations a search takes is not known beforehand
         plans = [plan(trace, **run, **fixed, **search, progress=progress, on_result=_show_trial) for run in runs]
@@ -59,7 +62,9 @@ def run(options: argparse.Namespace) -> int:
                 trace,
                 [asdict(found.best) for found in plans if found.reason is None],
                 unmet=[asdict(found.best) | {"reason": found.reason} for found in plans if found.reason],
-                target=report.finite_fields(options.target) | {"share": options.share},
+                target=report.finite_fields(options.target)
+                | {"share": options.share}
+                | ({"spare": options.spare} if options.spare else {}),
                 hardware=report.finite_fields(fixed["hardware"]),
             )
         )

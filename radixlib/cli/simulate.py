@@ -18,6 +18,10 @@ from radixlib.replay import plot, simulate
 
 ABOUT = "compare routing policies and fleets in a simulation; every combination of the lists is run"
 
+# With none of these given, one row would say little.
+_FLEET = ("policy", "workers", "decode_workers", "capacity", "config", "events", "queue", "json")
+_COMPARED = ["round_robin", "cache_aware", "least_delay"]
+
 
 def add_options(command: argparse.ArgumentParser) -> None:
     add_target_option(command, required=False)
@@ -29,6 +33,8 @@ def add_options(command: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     fixed = fixed_arguments(options)
     runs = combinations(options, workers=options.workers, decode_workers=options.decode_workers)
+    if len(runs) == 1 and all(getattr(options, name) in (None, False, [], [None]) for name in _FLEET):
+        runs = [runs[0] | {"policy": policy} for policy in _COMPARED]
     trace = load_traffic(options)
     warmup = warmup_of(options, trace)
     check_runs(trace, runs, fixed)

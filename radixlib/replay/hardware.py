@@ -37,6 +37,8 @@ class Hardware:
     """Tokens of KV per second that one request moves from its prefill worker to its decode worker."""
     step_overhead: float = 0
     """The fixed seconds of a step with prompt tokens. A decode step's own fixed time, if longer, takes its place."""
+    request_overhead: float = 0
+    """The seconds that a request takes outside the engine's steps, as for the network and the tokenizer."""
     attention_length: float = math.inf
     """The position in a prompt at which attention makes a token take twice as long as the first."""
     kv_read_rate: float = math.inf
@@ -44,11 +46,19 @@ class Hardware:
     host_rate: float = 100_000
     """Tokens of KV per second that a worker loads from its host tier."""
     capacity: int = 1_000_000
-    """Tokens of KV cache."""
+    """Tokens of KV cache, for the layers with full attention."""
+    window: int | None = None
+    """The tokens that the model's sliding-window layers read, if it has any."""
+    window_capacity: int | None = None
+    """Tokens of KV cache for those layers."""
+    state_capacity: int | None = None
+    """The recurrent states that the worker holds, if the model has such layers."""
     kv_bytes_per_token: float | None = None
     """The bytes of a token's KV, over all the worker's GPUs. It lets the command line take sizes in bytes."""
     gpus: int | None = None
     """GPUs in the worker, for reports."""
+    fit_error: float | None = None
+    """The mean relative error of the speeds against the times that they were fitted to, for reports."""
     name: str | None = None
     """What reports call it."""
 
@@ -60,7 +70,15 @@ class Hardware:
         check_number(self.batch_slowdown, "batch_slowdown", 0, 1000)
         check_int(self.prefill_chunk, "prefill_chunk", 1)
         check_number(self.step_overhead, "step_overhead", 0, 1000)
+        check_number(self.request_overhead, "request_overhead", 0, 1000)
         check_int(self.capacity, "capacity", 1)
+        for name in ("window", "window_capacity", "state_capacity"):
+            if getattr(self, name) is not None:
+                check_int(getattr(self, name), name, 1)
+        if (self.window is None) != (self.window_capacity is None) or (self.window or 0) > (self.window_capacity or 0):
+            raise ValueError("window and window_capacity go together, and the capacity must hold a window")
+        if self.fit_error is not None:
+            check_number(self.fit_error, "fit_error")
         if self.kv_bytes_per_token is not None:
             check_number(self.kv_bytes_per_token, "kv_bytes_per_token", 1, 1e12)
         if self.gpus is not None:
@@ -78,6 +96,8 @@ class Hardware:
             if len(content) > _LONGEST_FILE:
                 raise ValueError(f"a hardware file has at most {_LONGEST_FILE:,} bytes")
             settings = tomllib.loads(content.decode(json.detect_encoding(content)))
+            if not settings:
+                raise ValueError("the file sets nothing, so it describes no hardware")
             settings.pop("cache_answers", None)  # stored files may have it; every engine caches its answers
             known = [field.name for field in fields(cls)]
             for name in settings:
@@ -115,6 +135,17 @@ def scaled(hardware: Hardware, speed: float) -> Hardware:
         decode_rate=hardware.decode_rate * speed,
         kv_read_rate=hardware.kv_read_rate * speed,
         step_overhead=hardware.step_overhead / speed,
+    )
+
+
+def with_capacity(hardware: Hardware, capacity: int) -> Hardware:
+    """The same worker with more or less memory, of which its windows and states keep their shares."""
+    share, windows, states = capacity / hardware.capacity, hardware.window_capacity, hardware.state_capacity
+    return replace(
+        hardware,
+        capacity=capacity,
+        window_capacity=windows and max(round(share * windows), hardware.window or 0),
+        state_capacity=states and max(round(share * states), 1),
     )
 
 

@@ -66,6 +66,8 @@ class SimulationResult:
     routers: int = 1
     order: str = "fcfs"
     """The engines' order of work."""
+    hardware: str = ""
+    """The name of the workers' hardware."""
     keeps_up: bool = True
     """Whether the fleet serves requests as fast as they come. If not, its times depend on the trace's length."""
 

@@ -39,11 +39,15 @@ class Plan:
     """In the best fleet, if the hardware says how many a worker has."""
     tried: tuple[SimulationResult, ...]
     """Every fleet that was simulated."""
+    spare: int = 0
+    """The workers in each pool of the best fleet that may be down."""
+    without_spares: SimulationResult | None = None
+    """The best fleet while they are; None if no fleet meets the target."""
 
     @property
     def size(self) -> int:
         """The workers of the best fleet, in both pools."""
-        return self.best.workers + self.best.decode_workers
+        return _size_of(self.best)
 
 
 def plan(
@@ -52,6 +56,7 @@ def plan(
     *,
     share: float = 0.9,
     split: bool = False,
+    spare: int = 0,
     workers: Iterable[int] | None = None,
     decode_workers: Iterable[int] | None = None,
     on_result: Callable[[SimulationResult], object] | None = None,
@@ -63,6 +68,7 @@ def plan(
 
     With `split`, or a `config` that has split pools, both pools are sized, for the fewest workers in all. `workers`
     and `decode_workers` limit the sizes to choose from. The search assumes that more workers never do worse.
+    With `spare`, the fleet must meet the target while so many workers of each pool are down.
     `on_result` is called with each fleet's result as soon as it has been simulated.
     """
     check_trace(trace)
@@ -78,15 +84,24 @@ def plan(
     else:
         decode_sizes = any_size if check_flag(split, "split") or lists_split_pools(options.get("config")) else [0]
 
+    if spare := check_int(spare, "spare", 0, MAX_WORKERS - 1):
+        sizes = [size - spare for size in sizes if size > spare]
+        decode_sizes = [size and size - spare for size in decode_sizes if not 0 < size <= spare]
+        if not (sizes and decode_sizes):
+            raise ValueError(f"no size to choose from has more workers than the {spare:,} that are spare")
+
     search = _Search(trace, target, share, options, on_result)
     # Joining the pools is not one more step towards fewer decode workers, so it is searched apart.
     kinds = [decode_sizes] if decode_sizes[0] else [kind for kind in ([0], decode_sizes[1:]) if kind]
     reasons = [search.run(sizes, kind) for kind in kinds]
-    tried = sorted(search.results.values(), key=lambda result: result.workers + result.decode_workers)
-    if met := [result for result in tried if _meets(result, share)]:
-        best = min(met, key=lambda result: (result.workers + result.decode_workers, -_share_of(result)))
+    least = None
+    if met := [result for result in search.in_order() if _meets(result, share)]:
+        least = min(
+            met, key=lambda result: (_size_of(result) + spare * bool(result.decode_workers), -_share_of(result))
+        )
+        best = search.result(least.workers + spare, least.decode_workers and least.decode_workers + spare)
     else:
-        best = max(tried, key=lambda result: (result.keeps_up, _share_of(result)))
+        best = max(search.in_order(), key=lambda result: (result.keeps_up, _share_of(result)))
     fleet = search.fleet(best.workers, best.decode_workers)
     gpus = [member.hardware.gpus or 0 for member in fleet.prefill + fleet.decode]
     return Plan(
@@ -95,7 +110,9 @@ def plan(
         best=best,
         reason=None if met else reasons[0],
         gpus=sum(gpus) if all(gpus) else None,
-        tried=tuple(tried),
+        tried=search.in_order(),
+        spare=spare,
+        without_spares=least,
     )
 
 
@@ -105,6 +122,10 @@ def _sizes(name: str, sizes: Iterable[int], least: int) -> Sequence[int]:
     if not (checked := sorted({check_int(size, name, least, MAX_WORKERS) for size in sizes})):
         raise ValueError(f"{name} must have at least one size to choose from")
     return checked
+
+
+def _size_of(result: SimulationResult) -> int:
+    return result.workers + result.decode_workers
 
 
 def _share_of(result: SimulationResult) -> float:
@@ -141,6 +162,9 @@ class _Search:
             hardware=self._options["hardware"],
         )
 
+    def in_order(self) -> tuple[SimulationResult, ...]:
+        return tuple(sorted(self.results.values(), key=_size_of))
+
     def run(self, sizes: Sequence[int], decode_sizes: Sequence[int]) -> str | None:
         """Simulates fleets until the smallest is among them. Returns why none meets the target, if none does."""
         warmup = warmup_requests(self._trace, self._options.get("warmup", 0))
@@ -150,12 +174,12 @@ class _Search:
         guess = math.ceil(_HEADROOM * best_case.prefill_work() / (span + min(self._target.ttft, 60)))
         fleet = _at_least(sizes, guess), _at_least(decode_sizes, guess // 2)
         if obstacle := best_case.obstacle(self._target, self._share):
-            self._result(*fleet)
+            self.result(*fleet)
             return obstacle
 
         before = -math.inf
         while not self._meets(*fleet):
-            result = self._result(*fleet)
+            result = self.result(*fleet)
             larger = _at_least(sizes, 2 * fleet[0]), _at_least(decode_sizes, 2 * fleet[1])
             is_idle = result.keeps_up and _requests_per_worker(result) < _IDLE
             is_spent = is_idle and _share_of(result) < before + _NO_GAIN
@@ -188,9 +212,9 @@ class _Search:
         return any(self._meets(*fleet) for fleet in smaller) or self._meets(workers, decode_workers)
 
     def _meets(self, workers: int, decode_workers: int) -> bool:
-        return _meets(self._result(workers, decode_workers), self._share)
+        return _meets(self.result(workers, decode_workers), self._share)
 
-    def _result(self, workers: int, decode_workers: int) -> SimulationResult:
+    def result(self, workers: int, decode_workers: int) -> SimulationResult:
         if (workers, decode_workers) not in self.results:
             self.results[workers, decode_workers] = simulate(
                 self._trace, workers=workers, decode_workers=decode_workers, target=self._target, **self._options
@@ -200,7 +224,7 @@ class _Search:
         return self.results[workers, decode_workers]
 
     def _shortfall(self, result: SimulationResult, best_case: BestCase, is_idle: bool) -> str:
-        size, share = result.workers + result.decode_workers, format_share(_share_of(result))
+        size, share = _size_of(result), format_share(_share_of(result))
         if not result.keeps_up:
             return f"the largest fleet to choose from, of {size:,}, falls ever further behind the arrivals"
         if not is_idle:
@@ -224,4 +248,4 @@ def _from_first(sizes: Sequence[int], suffices: Callable[[int], bool]) -> Sequen
 def _requests_per_worker(result: SimulationResult) -> float:
     """By Little's law."""
     in_flight = result.requests_per_second * result.ttft_mean + result.output_tokens_per_second * result.tpot_mean
-    return in_flight / (result.workers + result.decode_workers)
+    return in_flight / _size_of(result)

@@ -3,7 +3,6 @@
 import importlib.util
 import io
 import os
-import shutil
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from radixlib._units import decimals_for
 from radixlib.replay._common.runs import is_optimal
 from radixlib.replay._labels import count_workers, plan_labels, printable, varying_settings
+from radixlib.replay._output import check_output_path, write_whole
 from radixlib.replay.measures import SimulationResult
 from radixlib.replay.planner import Plan
 from radixlib.replay.sizing import CurvePoint
@@ -41,13 +41,7 @@ def check_plot_path(path: str | os.PathLike[str]) -> None:
     """Raises now what `plot` would raise only after the replay."""
     if Path(path).suffix.lower() not in (".png", ".svg"):
         raise ValueError(f"a plot's file must end in .png or .svg, not {os.fspath(path)!r}")
-    if not Path(path).parent.is_dir():
-        raise ValueError(f"the plot's folder {os.fspath(Path(path).parent)!r} does not exist")
-    target = Path(os.path.realpath(path))
-    if target.exists() and not target.is_file():
-        raise ValueError(f"the plot's file {os.fspath(path)!r} exists, and is not a regular file")
-    if not os.access(target.parent, os.W_OK) or (target.exists() and not os.access(target, os.W_OK)):
-        raise PermissionError(f"there is no permission to write the plot {os.fspath(path)!r}")
+    check_output_path(path, "the plot")
     if importlib.util.find_spec("matplotlib") is None:
         raise ImportError("plots need matplotlib; in the radixlib checkout, run: pip install '.[plot]'")
 
@@ -83,23 +77,12 @@ def plot(
             _draw_plans(figure, plans)
         else:
             _draw_simulations(figure, simulations)
-        if title:
+        names = dict.fromkeys(result.hardware for result in [*simulations, *(plan.best for plan in plans)])
+        if lines := list(filter(None, [title, " and ".join(names)])):
             fonts = [*matplotlib.rcParams["font.family"], *sorted(_WIDE_FONTS.intersection(get_font_names()))]
-            figure.suptitle(printable(title), family=fonts)
+            figure.suptitle("\n".join(map(printable, lines)), family=fonts)
         figure.savefig(picture, format=kind, metadata={"Date": None})
-    _replace(Path(os.path.realpath(path)), picture.getvalue())
-
-
-def _replace(path: Path, content: bytes) -> None:
-    """Writes all or nothing, so that a full disk or Ctrl-C does not cost the chart that was there."""
-    draft = path.with_name(f".radixlib-{os.urandom(8).hex()}")
-    try:
-        draft.write_bytes(content)
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    write_whole(path, picture.getvalue())
 
 
 def _draw_curves(figure: "Figure", points: list[CurvePoint]) -> None:
@@ -137,7 +120,7 @@ def _draw_plans(figure: "Figure", plans: list[Plan]) -> None:
         for result in plan.tried:
             size = result.workers + result.decode_workers
             shares[size] = max(shares.get(size, 0), 100 * (result.within_target or 0))
-        answer = "no fleet" if plan.reason else count_workers(plan.best)
+        answer = "no fleet" if plan.reason else count_workers(plan.best) + f", {plan.spare} spare" * bool(plan.spare)
         style: dict[str, Any] = {
             "color": f"C{number % 10}",
             "marker": _MARKERS[number % len(_MARKERS)],

@@ -4,6 +4,7 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Hashable, Sequence
 from contextlib import closing
+from dataclasses import replace
 from math import inf, isnan
 from typing import Any
 
@@ -21,7 +22,7 @@ from radixlib.replay._reading.formats import FORMATS
 from radixlib.replay._reading.formats.base import Format
 from radixlib.replay._reading.request import Blocks, Request
 from radixlib.replay._reading.sources import Source, files_of, json_values, name_of, trace_error
-from radixlib.replay.trace import Trace
+from radixlib.replay.trace import Trace, describe_skipped
 
 TIME_UNITS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
@@ -102,7 +103,7 @@ class _Reader:
 
     def finish(self, name: str, time_unit: str | None) -> Trace:
         if self._format is None or not self._builder:
-            cause = self._format and self._format.why_empty
+            cause = self._format and (describe_skipped(self._format.skipped) or self._format.why_empty)
             raise TraceError(f"{name}: there are no requests in it" + (f": {cause}" if cause else ""))
         if self._time_style != fields.NUMBER:
             time_unit = "s"
@@ -116,7 +117,14 @@ class _Reader:
         if too_many.any():
             raise self._error(int(too_many.argmax()), limits.too_many_blocks())
         is_timed = self._time_style != fields.MISSING or any(seconds for _, _, seconds in self._delayed)
-        return self._builder.finish(name, self._format.name, block_size, per_second=per_second, timed=is_timed)
+        try:
+            left_out = self._format.finish()
+        except ValueError as error:
+            raise TraceError(f"{name}: {error}") from error
+        trace = self._builder.finish(
+            name, self._format.name, block_size, per_second=per_second, timed=is_timed, left_out=left_out
+        )
+        return replace(trace, skipped=dict(+self._format.skipped))
 
     def _read_row(self, value: Any) -> None:
         self._format = self._format or _format_of(value)()
@@ -158,6 +166,9 @@ class _Reader:
             blocks.ids,
             scope=request.scope,
             session=request.session,
+            is_scope=request.is_scope,
+            is_made_up=request.is_made_up,
+            tenant=request.tenant,
             think_time=request.think_time,
             outcome=request.outcome,
             stated_length=stated,
@@ -222,7 +233,7 @@ def _unix_time_unit(earliest: float) -> str | None:
 
 def _cut(prompt: str | list[int], stated_length: int, block_size: int) -> Blocks:
     per_token = request_logs.CHARS_PER_TOKEN if isinstance(prompt, str) else 1
-    length = -(-len(prompt) // per_token)
+    length = len(prompt) // per_token if stated_length else -(-len(prompt) // per_token)
     _check_length(length)
     if stated_length > limits.MAX_MEDIA_TOKENS + 4 * len(prompt):
         raise ValueError(f"the prompt is said to have {stated_length:,} tokens, but has {len(prompt):,} characters")

@@ -12,6 +12,7 @@ from radixlib.replay._common.runs import Progress, check_capacity, is_optimal, l
 from radixlib.replay._simulation.arrivals import Arrivals
 from radixlib.replay._simulation.engine import ENGINES, Engine, RoutedJob
 from radixlib.replay._simulation.fleet import Config, Fleet, build_fleet
+from radixlib.replay._simulation.hybrid_memory import memory_for
 from radixlib.replay._simulation.memory import Memory
 from radixlib.replay._simulation.proxies import MAX_ROUTERS, Proxies, Proxy
 from radixlib.replay._simulation.timeline import Timeline
@@ -105,6 +106,7 @@ def simulate(
         routers=routers,
         speedup=speedup,
         order=order,
+        hardware=fleet.hardware_label(),
         **log.figures(prefillers, warmup, target),
     )
 
@@ -155,9 +157,9 @@ class _Simulation:
         self._engines: dict[str, Engine] = {}
         for number, (url, hardware, *_) in enumerate(fleet.prefill + fleet.decode):
             prefills = number < len(fleet.prefill)
-            memory = Memory(
+            memory = memory_for(hardware)(
                 trace,
-                capacity=hardware.capacity,
+                hardware,
                 host_capacity=host_capacity if prefills else 0,
                 most_blocks=most_blocks,
                 eviction=eviction,
@@ -190,7 +192,7 @@ class _Simulation:
         job = RoutedJob(index, trace._key(index), *lengths, route, proxy, prefiller, decoder)
         job.tag = route.session_id
         if prefiller.can_hold(job) and (decoder is prefiller or decoder.can_hold(job)):
-            prefiller.submit(job)
+            prefiller.receive(job)
         else:
             proxy.release(index, route, None)
             self._arrivals.answered(index)

@@ -1,5 +1,6 @@
 """A trace in memory: columns of NumPy arrays, whatever format it came from."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -29,10 +30,14 @@ class Trace:
     """Each prompt's length in tokens."""
     output_lengths: NDArray[np.int64]
     """Each answer's length in tokens."""
+    skipped: Mapping[str, int] = field(default_factory=dict)
+    """How many rows were left out, by the reason."""
     # A request's ids are those of its whole blocks and always one more, for the partial block even if that is empty.
     # A lease leaves one symbol to compute, so replaying these ids as tokens lets exactly the whole blocks hit.
     _ids: NDArray[np.int32]
     _sessions: NDArray[np.uint64]  # a hash of the conversation that each request belongs to; 0 where unknown
+    _is_scope: NDArray[np.bool_]  # that hash is only of a user or the like, who may hold many conversations
+    _tenants: NDArray[np.uint64]  # a hash too; 0 where unknown
     _think_times: NDArray[np.float64]  # seconds from the answer before it in its conversation; NaN where unknown
     _outcomes: NDArray[np.uint8]  # how each turn ended, as an index into OUTCOMES
     _guessed_prompts: bool  # some prompts were text, whose length in tokens is an estimate
@@ -79,6 +84,8 @@ class Trace:
             input_lengths=self.input_lengths[rows],
             output_lengths=self.output_lengths[rows],
             _sessions=self._sessions[rows],
+            _is_scope=self._is_scope[rows],
+            _tenants=self._tenants[rows],
             _think_times=self._think_times[rows],
             _outcomes=self._outcomes[rows],
             _ids=gather(self._ids, self._offsets, rows),
@@ -89,6 +96,11 @@ class Trace:
 
     def _key(self, index: int) -> NDArray[np.int32]:
         return self._ids[self._offsets[index] : self._offsets[index + 1]]
+
+
+def describe_skipped(skipped: Mapping[str, int]) -> str:
+    counts = [f"{count:,} row(s) {reason}" for reason, count in skipped.items() if count]
+    return f"left out: {', '.join(counts)}" if counts else ""
 
 
 def check_trace(trace: object) -> None:

@@ -268,7 +268,7 @@ def test_a_config_file(run, trace):
         ("simulate trace.jsonl --warmup 1h", "leaves none"),
         ("simulate trace.jsonl --config absent.toml", "absent.toml"),
         ("simulate trace.jsonl --wrokers 3", "--wrokers"),
-        ("simulate trace.jsonl --hardware llama", "neither a file nor a preset (llama-70b-h100x4,"),
+        ("simulate trace.jsonl --hardware llama", "neither a file nor a preset (gpt-oss-120b-h200, llama-70b-h100x4,"),
         ("simulate trace.jsonl --hardware folder.png", "Is a directory"),
         ("simulate trace.jsonl --sessions 5", "go together"),
         ("simulate trace.jsonl --host-capacity 5", "less than one of the trace's blocks"),
@@ -367,3 +367,19 @@ def test_a_plot_without_the_extra_says_how_to_install_it(capsys, monkeypatch, tr
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert main(["curve", trace, "--plot", "chart.png"]) == 2
     assert "pip install '.[plot]'" in capsys.readouterr().err
+
+
+def test_a_plan_with_a_spare_says_how_it_does_without(run, trace):
+    text = run(*PLAN, "--target", "ttft=5s", "--spare", "1")
+    assert "You need 2 workers" in text and "With 1 down, 100.0% still do." in text
+
+
+def test_a_bare_simulation_compares_policies_and_its_plot_names_the_hardware(run, trace):
+    assert all(name in run("simulate", trace, "--plot", "a.svg") for name in ("round_robin", "least_delay"))
+    assert "llama-70b-h100x4" in Path("a.svg").read_text("utf-8")
+    assert "round_robin" not in run("simulate", trace, "--workers", "2")
+
+
+def test_rows_that_are_left_out_are_counted(run, trace):
+    Path(trace).write_text(lines([{"prompt": "hi"}, {"prompt": "hi", "status": 500}]))
+    assert "left out: 1 row(s) that failed" in run("curve", trace)

@@ -58,7 +58,7 @@ def test_a_log_with_true_lengths_in_another_language_still_hits():
     trace = read(
         [{"prompt": text, "usage": {"prompt_tokens": n}} for text, n in zip(turns, (961, 1600, 3000), strict=True)]
     )
-    assert (shared_blocks(trace, 0, 1), shared_blocks(trace, 1, 2)) == (59, 99)
+    assert (shared_blocks(trace, 0, 1), shared_blocks(trace, 1, 2)) == (60, 100)
 
 
 def test_a_follow_up_by_response_id_has_its_history():

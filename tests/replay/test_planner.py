@@ -128,3 +128,14 @@ def test_each_fleet_is_reported_once_as_it_is_tried():
     seen = []
     found = plan(steady(), Target(ttft=1.01), hardware=NO_DECODE, on_result=seen.append)
     assert sorted(seen, key=lambda result: result.workers) == list(found.tried)
+
+
+def test_spare_workers_come_on_top_of_the_smallest_fleet():
+    trace, fleet = generate_trace(requests=300), {"hardware": "llama-70b-h100x4", "speedup": 5}
+    least, safe = (plan(trace, Target(ttft=1), spare=spare, **fleet) for spare in (0, 2))
+    assert (safe.size, safe.gpus, safe.without_spares) == (least.size + 2, least.gpus + 8, least.best)
+    split = plan(trace, Target(ttft=1), spare=1, split=True, **fleet)
+    assert split.size == split.without_spares.workers + split.without_spares.decode_workers + 2
+    assert plan(trace, Target(ttft=1), spare=2, workers=[least.size + 1, 30], **fleet).size == 30
+    with pytest.raises(ValueError, match="more workers than the 2 that are spare"):
+        plan(trace, Target(ttft=1), spare=2, workers=[1, 2], **fleet)

@@ -5,12 +5,14 @@ import random
 from dataclasses import replace
 from unittest.mock import MagicMock, call
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from radixlib import CacheManager, ConfigError, RoutingPolicy
 from radixlib.replay import Hardware, Target, curve, generate_trace, read_trace, simulate
+from radixlib.replay.measures import Log
 from tests.support.replay.fleets import NO_DECODE, SIMPLE, prompts, serve
 from tests.support.replay.samples import read, row
 
@@ -366,3 +368,24 @@ def test_a_resized_pool_keeps_the_capacity_of_each_kind_of_hardware(tmp_path):
     workers = [{"url": "http://a"}, {"url": "http://b", "metadata": {"simulated_hardware": "small.toml"}}]
     config.write_text(json.dumps({"workers": workers}))
     assert serve(prompts(*((5 * n, 50 * n, 100, 1) for n in range(4))), config=config, workers=4).rejected == 2
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_beside_a_flood_a_tenants_first_token_is_within_three_times_what_it_is_alone(seed, monkeypatch):
+    """The flood is five times what the fleet can compute, and has the shorter prompts."""
+    logs, figures, rng = [], Log.figures, np.random.default_rng(seed)
+    monkeypatch.setattr(Log, "figures", lambda log, *rest: logs.append(log) or figures(log, *rest))
+    own = [(time, 8192) for time in rng.uniform(0, 30, 30)]
+    flood = [(time, 4096) for time in rng.uniform(0, 30, 2400)]
+
+    def first_token(requests, *, queue):
+        rows = [
+            row(time, size, [100 * n + k for k in range(size // 512)], 100) for n, (time, size) in enumerate(requests)
+        ]
+        trace = read(rows, time_unit="s")
+        is_own = trace.input_lengths == 8192
+        simulate(replace(trace, _tenants=is_own.astype(np.uint64)), workers=4, queue=queue)
+        return (np.array(logs[-1].first_tokens) - logs[-1].arrivals)[is_own].mean()
+
+    alone = first_token(own, queue=True)
+    assert first_token(own + flood, queue=True) <= 3 * alone < first_token(own + flood, queue=False) / 10

@@ -111,6 +111,11 @@ def plan_text(trace: Trace, plans: Sequence[Plan], conditions: Conditions, *, li
             f"{count_workers(plan.best)}{gpu_count} under {printable(label)}: "
             f"{format_share(plan.best.within_target or 0)} of the requests then meet the target."
         )
+        if plan.spare and plan.without_spares is not None:
+            share = format_share(plan.without_spares.within_target or 0)
+            lines.append(
+                f"With {plan.spare:,} down{' in each pool' * bool(plan.best.decode_workers)}, {share} still do."
+            )
     return "\n".join(lines)
 
 
@@ -167,7 +172,7 @@ def _about_answers(trace: Trace) -> list[str]:
         return []
     return [
         f"         mean answer {trace.output_lengths.mean():,.0f} tokens: where the log has no usage, "
-        f"an answer counts as its max_tokens, or else {DEFAULT_OUTPUT_LENGTH}"
+        f"an answer counts as its text, its max_tokens, or else {DEFAULT_OUTPUT_LENGTH}"
     ]
 
 
@@ -187,6 +192,12 @@ def _speeds_of(hardware: Hardware, *, split: bool) -> str:
         speeds.append("no decoding")
     else:
         speeds.append(f"decode {hardware.decode_rate:,.10g} tokens/s per request, slower in a batch")
+    if hardware.window is not None:
+        speeds.append(f"windows of {hardware.window:,} tokens")
+    if hardware.state_capacity is not None:
+        speeds.append("recurrent state")
+    if hardware.fit_error is not None:
+        speeds.append(f"fitted to within {hardware.fit_error:.0%}")
     if split:
         speeds.append(f"KV transfer {hardware.transfer_rate:,.10g} tokens/s")
     return f"{printable(hardware.name or 'as given, and otherwise round figures')}: {'; '.join(speeds)}"

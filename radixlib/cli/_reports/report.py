@@ -14,7 +14,7 @@ from radixlib.replay._reading.request_logs import CHARS_PER_TOKEN
 from radixlib.replay.hardware import Hardware
 from radixlib.replay.sizing import CurvePoint
 from radixlib.replay.target import Target
-from radixlib.replay.trace import Trace
+from radixlib.replay.trace import Trace, describe_skipped
 
 
 def title_of(trace: Trace) -> str:
@@ -25,6 +25,7 @@ def title_of(trace: Trace) -> str:
 
 def as_json(trace: Trace, rows: Sequence[dict[str, Any]], **more: Any) -> str:
     about = {"name": trace.name, "format": trace.format, "requests": len(trace), "block_size": trace.block_size}
+    about |= {"skipped": trace.skipped} if trace.skipped else {}
     return json.dumps({"results": rows, "trace": about, **more}, indent=2, allow_nan=False)
 
 
@@ -84,6 +85,8 @@ def about_trace(trace: Trace, counted: int) -> list[str]:
     ]
     if trace._guessed_prompts:
         lines.append(f"         text counts as {CHARS_PER_TOKEN} characters a token")
+    if trace.skipped:
+        lines.append(f"         {describe_skipped(trace.skipped)}")
     if counted < len(trace):
         lines.append(f"         a warm-up of the first {len(trace) - counted:,} is not counted")
     return lines

@@ -58,7 +58,8 @@ class BestCase:
 
     def _first_tokens(self, cached: NDArray[np.int64]) -> NDArray[np.float64]:
         prefills = [
-            prefill_seconds(hardware, cached, self._inputs)
+            hardware.request_overhead
+            + prefill_seconds(hardware, cached, self._inputs)
             + hardware.step_overhead * np.ceil((self._inputs - cached) / hardware.prefill_chunk)
             for hardware in self._prefillers
         ]

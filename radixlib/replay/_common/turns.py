@@ -40,15 +40,16 @@ def turns_of(trace: Trace) -> Turns:
 def _find_turns(trace: Trace) -> Turns:
     """A request follows the one that last used its deepest known block.
 
-    In a named conversation, that request must belong to it, or else the conversation's latest is taken. Without a
-    name, its prompt must end with that block and be shorter, and it must be the block's author or follow the author:
-    two short questions under one system prompt are no conversation.
+    In a named conversation, that request must belong to it, or else the conversation's latest is taken. Otherwise
+    its prompt must end with that block and be shorter, and it must be the block's author or follow the author: two
+    short questions under one system prompt are no conversation. Both must have the same scope, such as a user, or none.
     """
     ids, offsets, sessions = trace._ids.data, trace._offsets.tolist(), trace._sessions.tolist()
     inputs, outputs = trace.input_lengths.tolist(), trace.output_lengths.tolist()
     last_user = np.full(int(trace._ids.max()) + 1, NONE, np.int32)
     users = last_user.data  # a memoryview reads one item several times as fast
-    ends_with: dict[int, int] = {}
+    is_scope = trace._is_scope.tolist()
+    ends_with: dict[tuple[int, int], int] = {}
     latest: dict[int, int] = {}
     parents, sequels, conversations = [NONE] * len(trace), [NONE] * len(trace), list(range(len(trace)))
 
@@ -60,15 +61,18 @@ def _find_turns(trace: Trace) -> Turns:
         known = bisect_left(blocks, True, key=is_new)
         deepest = blocks[known - 1] if known else NONE
         parent = NONE
-        if session:
+        if session and not is_scope[index]:
             user = users[deepest] if known else NONE
             parent = user if user != NONE and sessions[user] == session else latest.get(session, NONE)
             latest[session] = index
         else:
-            user = ends_with.get(deepest, NONE)
+            user = ends_with.get((session, deepest), NONE)
             parent = user if user != NONE and inputs[user] < inputs[index] else NONE
             if parent != NONE or known < len(blocks):
-                ends_with[blocks[-1]] = index
+                # A text's last token may be part of one, and then the next turn does not repeat its block.
+                is_padded = trace._guessed_prompts and inputs[index] % trace.block_size == 0
+                for block in blocks[-1 - is_padded :]:
+                    ends_with[session, block] = index
         last_user[np.array(blocks, np.intp)] = index
         if parent != NONE:
             parents[index], conversations[index] = parent, conversations[parent]

@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,8 @@ class TraceBuilder:
         self.guessed_prompts = self.guessed_answers = False
         self._scopes = array("Q")
         self._sessions = array("Q")
+        self._is_scope, self._is_made_up = array("B"), array("B")
+        self._tenants = array("Q")
         self._think_times = array("d")
         self._extends = array("q")
         self._outcomes = array("B")
@@ -41,6 +43,9 @@ class TraceBuilder:
         *,
         scope: int = 0,
         session: int = 0,
+        is_scope: bool = False,
+        is_made_up: bool = False,
+        tenant: int = 0,
         think_time: float = math.nan,
         outcome: str | None = None,
         stated_length: int = 0,
@@ -61,12 +66,24 @@ class TraceBuilder:
         self._extends.append(extends)
         self._scopes.append(scope)
         self._sessions.append(session)
+        self._is_scope.append(is_scope)
+        self._is_made_up.append(is_made_up)
+        self._tenants.append(tenant)
         self._think_times.append(think_time)
         self._outcomes.append(OUTCOMES.index(outcome))
         if len(self._ids) + len(self.times) > limits.MAX_BLOCKS:
             raise ValueError(limits.too_many_blocks())
 
-    def finish(self, name: str, format: str, block_size: int, *, per_second: float = 1, timed: bool = True) -> Trace:
+    def finish(
+        self,
+        name: str,
+        format: str,
+        block_size: int,
+        *,
+        per_second: float = 1,
+        timed: bool = True,
+        left_out: Collection[int] = (),
+    ) -> Trace:
         times, input_lengths = np.array(self.times), np.array(self.input_lengths)
         given = np.array(self.id_counts)
         counts = input_lengths // block_size + 1
@@ -81,17 +98,23 @@ class TraceBuilder:
             ids, counts = _numbered(keys), input_lengths // block_size + 1
 
         order = np.argsort(times, kind="stable")
+        order = order[~np.isin(order, list(left_out))]
+        sessions = np.array(self._sessions)[order]
+        _, places, uses = np.unique(sessions, return_inverse=True, return_counts=True)
+        sessions[np.array(self._is_made_up, np.bool_)[order] & (uses[places] == 1)] = 0
         return Trace(
             name=name,
             format=format,
             block_size=block_size,
             timed=timed,
-            times=(times[order] - times.min()) / per_second,
+            times=(times[order] - times[order[0]]) / per_second,
             input_lengths=input_lengths[order],
             output_lengths=np.array(self.output_lengths)[order],
             _guessed_prompts=self.guessed_prompts,
             _guessed_answers=self.guessed_answers,
-            _sessions=np.array(self._sessions)[order],
+            _sessions=sessions,
+            _is_scope=np.array(self._is_scope, np.bool_)[order],
+            _tenants=np.array(self._tenants)[order],
             _think_times=np.array(self._think_times)[order],
             _outcomes=np.array(self._outcomes)[order],
             _ids=_number_by_first_use(gather(ids, offsets_of(counts), order)),
@@ -113,7 +136,7 @@ def _number_by_first_use(ids: NDArray[np.int32]) -> NDArray[np.int32]:
     """Renumbers ids 0, 1, ... so that a trace does not depend on how its writer named the blocks."""
     first_use = np.full(ids.max() + 1, len(ids))
     np.minimum.at(first_use, ids, np.arange(len(ids)))
-    is_first = np.zeros(len(ids), np.bool_)
+    is_first = np.zeros(len(ids) + 1, np.bool_)  # the last is for ids that only rows which were left out had
     is_first[first_use] = True
     numbers: NDArray[np.int32] = (np.cumsum(is_first, dtype=np.int32) - 1)[first_use][ids]
     return numbers

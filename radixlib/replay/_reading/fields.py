@@ -17,7 +17,8 @@ Row: TypeAlias = Mapping[str, Any]
 
 NUMBER, DATE, MISSING = "a number", "a date", "missing"
 LENGTHS_ONLY = "holds lengths only, so no shared prefix can be told"
-SESSION_FIELDS = ("session_id", "conversation_id", "prompt_cache_key", "user", "sessionId")
+SESSION_FIELDS = ("session_id", "conversation_id", "sessionId")
+SCOPE_FIELDS = ("prompt_cache_key", "user")  # many conversations may have the same
 
 _OUTCOMES = dict.fromkeys(
     ("tool_use", "tool_call", "tool_calls", "tool-calls", "function_call", "pause_turn"), "tool_call"
@@ -151,12 +152,18 @@ def delay_of(row: Row) -> float:
     return time_number("delay", row["delay"]) / 1000
 
 
-def session_of(row: Row, names: Iterable[str] = SESSION_FIELDS) -> int:
+def session_of(row: Row, names: Iterable[str]) -> int:
     """A hash of the first of these fields that names something, or 0."""
     for name in names:
         if isinstance(value := row.get(name), str | int | float) and value != "":
             return digest(str(value).removesuffix(".0"))
     return 0
+
+
+def conversation_of(row: Row) -> tuple[int, bool]:
+    """A `Request`'s `session` and `is_scope`."""
+    session = session_of(row, SESSION_FIELDS)
+    return (session, False) if session else (session_of(row, SCOPE_FIELDS), True)
 
 
 def outcome_of(stop_reason: object) -> str | None:

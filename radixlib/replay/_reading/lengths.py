@@ -42,6 +42,8 @@ def resized(
             steps = np.arange(1, len(whole) - shared + 1) * block_size
             ends[whole[shared:]] = known + steps * max(new_lengths[row] - known, 0) // max(rest, 1)
             places = np.arange(new_lengths[row] // block_size + 1)
+            if len(steps):  # so that a next turn shares all of this one's whole blocks
+                ends[whole[-1]] = max(ends[whole[-1]], places[-1] * block_size)
             key = (old[np.searchsorted(ends[whole], (places + 1) * block_size)].astype(np.int64) << 31) + places
             key[-1] = (int(old[-1]) << 31) + places[-1]
         keys.append(key)

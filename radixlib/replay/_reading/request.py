@@ -25,6 +25,9 @@ class Request:
     stated_length: int = 0  # the prompt's tokens, where the trace knows better than the prompt shows
     scope: int = 0  # requests of different scopes share nothing
     session: int = 0
+    is_scope: bool = False  # `session` may hold many conversations, as a user does
+    is_made_up: bool = False  # or so it is, unless another request has it too
+    tenant: int = 0
     think_time: float = math.nan
     outcome: str | None = None
     in_batch: bool = False  # it arrives with the request before it

@@ -59,6 +59,9 @@ _OUTPUT_FIELDS = (
     "candidatesTokenCount",
     "eval_count",
 )
+_OUTPUT_TOKEN_FIELDS = ("output_token_ids", "output_ids", "completion_token_ids")
+_ANSWER_FIELDS = ("output", "output_text", "completion", "answer", "generated_text", "response", "content")
+_TEXT_HOLDERS = ("message", "content", "text", "parts", "reasoning_content", "tool_calls", "function", "arguments")
 _COUNTS = ("usage", "meta_info", "usageMetadata")
 _OUTPUT_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens", "max_new_tokens")
 _BESIDE_INPUT_TOKENS = ("cache_read_input_tokens", "cache_creation_input_tokens")  # Anthropic counts these apart
@@ -103,16 +106,18 @@ def requests_of(body: Row, time: Time) -> Iterator[Request]:
         if holder
     ]
     answers, stated, size = _output_length(holders), _input_length(holders), sum(map(len, prompts))
+    session, is_scope = fields.conversation_of(body)
     for number, prompt in enumerate(prompts):
         is_text = isinstance(prompt, str)
         yield Request(
             time,
             prompt,
-            _guessed_output_length(body) if answers is None else answers // len(prompts),
+            _guessed_output_length(body, holders, len(prompts)) if answers is None else answers // len(prompts),
             is_output_guessed=answers is None,
             stated_length=stated * len(prompt) // size if is_text and size else 0,
             scope=digest(repr((is_text, body.get("model"), body.get("cache_salt")))),
-            session=fields.session_of(body),
+            session=session,
+            is_scope=is_scope,
             outcome=_outcome(holders),
             in_batch=number > 0,
         )
@@ -129,6 +134,8 @@ def _output_length(holders: list[Row]) -> int | None:
     for holder in holders:
         if name := first_present(holder, _OUTPUT_FIELDS):
             return whole_number(name, holder[name])
+        if (name := first_present(holder, _OUTPUT_TOKEN_FIELDS)) and isinstance(holder[name], list):
+            return len(holder[name])
     return None
 
 
@@ -142,8 +149,25 @@ def _input_length(holders: list[Row]) -> int:
     return 0
 
 
-def _guessed_output_length(body: Row) -> int:
-    """The request's own limit on an answer, or a usual length."""
+def _answer_characters(holder: Row) -> int:
+    if isinstance(choices := holder.get("choices"), list):
+        return _characters_in(choices[:1])
+    name = first_present(holder, _ANSWER_FIELDS) or ""
+    is_an_object = name == "response" and str(holder[name])[:1] == "{"  # which is one of the holders itself
+    return 0 if is_an_object else _characters_in(holder.get(name))
+
+
+def _characters_in(value: object) -> int:
+    """Of the text in an answer of any API's shape."""
+    if isinstance(value, dict):
+        return sum(_characters_in(value.get(name)) for name in _TEXT_HOLDERS)
+    return sum(map(_characters_in, value)) if isinstance(value, list) else len(value) if isinstance(value, str) else 0
+
+
+def _guessed_output_length(body: Row, holders: list[Row], prompts: int) -> int:
+    """From the answer's text, or else the request's own limit on an answer, or a usual length."""
+    if characters := next(filter(None, map(_answer_characters, holders)), 0):
+        return -(-characters // CHARS_PER_TOKEN // prompts)
     for holder in (body, as_object(body.get("sampling_params")), as_object(body.get("parameters"))):
         if name := first_present(holder, _OUTPUT_LIMITS):
             # Clients say "no limit" with -1, or with the largest integer that they have.

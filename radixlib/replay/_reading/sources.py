@@ -18,12 +18,18 @@ from radixlib.replay._reading import fields
 
 Source: TypeAlias = str | os.PathLike[str] | IO[bytes]
 
+LOG_MARK = "radixlib_log"  # the first field of each line of `radixlib serve`'s request log
+TORN_LINE = {LOG_MARK: None}  # stands for such a line that is still being written, or that a full disk has cut
+
 _SUFFIXES = (".json", ".jsonl", ".ndjson")
 # A logger puts a date before each line, and writes other messages than rows. SGLang's text rows get their own error.
 _LOGGED = r"\[\d{4}-\d\d-\d\d [^\]\n]*\] *+(?:(?![{\[]|Receive).*)?"
+_SERVES_OWN = r"Serving on http.*|\d{4}-\d\d-\d\d [\d:,]+ (?:DEBUG|INFO|WARNING|ERROR) .*"  # with `--request-log -`
 # Between rows: commas, comments, and the byte-order marks of files that were joined.
-_GAP = re.compile(rf"(?:[\s,\ufeff]+|(?:#|//).*|{_LOGGED})*+")
+_GAP = re.compile(rf"(?:[\s,\ufeff]+|(?:#|//).*|{_LOGGED}|{_SERVES_OWN})*+")
+_JSON_NAME = re.compile(r"\.(json|jsonl|ndjson)([.-][\d_.-]+)?(\.gz)?$", re.IGNORECASE)  # rotated files too
 _END_OF_LINE = re.compile(r"[ \t,\ufeff]*+$", re.MULTILINE)
+_LOG_START = f'{{"{LOG_MARK}":'
 _TOO_DEEP = f"the JSON is nested deeper than the limit of {limits.MAX_NESTING}"
 _CUT_SHORT = "the JSON is cut short"
 _DECODER = json.JSONDecoder()
@@ -49,7 +55,7 @@ def files_of(sources: Sequence[Source]) -> Iterator[Source]:
             continue
         with _blaming(name_of(source)):
             paths = sorted(path for path in Path(source).iterdir() if not path.name.startswith("."))
-        files = [path for path in paths if path.name.lower().removesuffix(".gz").endswith(_SUFFIXES)]
+        files = [path for path in paths if _JSON_NAME.search(path.name)]
         files = files or [path for path in paths if ".log" in path.suffixes]
         if not files:
             raise TraceError(
@@ -108,7 +114,7 @@ class _Borrowed(io.RawIOBase):
 def _parse(name: str, file: IO[str]) -> Iterator[tuple[int, Any]]:
     """`text` always holds whole lines, so a value that fails at its very end only needs more of them."""
     text, at, line = "", 0, 1
-    may_open_array, in_array, last_line = True, False, 1
+    may_open_array, in_array, last_line, is_serves_log = True, False, 1, False
     try:
         while True:
             if at == len(text):
@@ -121,11 +127,15 @@ def _parse(name: str, file: IO[str]) -> Iterator[tuple[int, Any]]:
             if in_array and text[at] == "]":
                 may_open_array, in_array, at = True, False, at + 1
                 continue
+            is_serves_log = is_serves_log or text.startswith(_LOG_START, at)
             try:
                 value, end = _decode(text, at, must_end_line=not in_array)
             except json.JSONDecodeError as error:
-                goes_on = error.pos == len(text)
-                if goes_on and may_open_array and text[at] == "[":  # an outer array is read item by item, at any size
+                goes_on, own_line = error.pos == len(text), text[at:].partition("\n")[0] if is_serves_log else ""
+                if own_line and _is_torn(own_line):
+                    yield line, TORN_LINE
+                    at += len(own_line)
+                elif goes_on and may_open_array and text[at] == "[":  # an outer array is read item by item, at any size
                     may_open_array, in_array, at = False, True, at + 1
                 elif goes_on and (more := _more(file, len(text) - at)):
                     text, at = text[at:] + more, 0
@@ -142,6 +152,11 @@ def _parse(name: str, file: IO[str]) -> Iterator[tuple[int, Any]]:
         raise trace_error(name, line, error) from error
     if in_array:
         raise trace_error(name, last_line, _CUT_SHORT)
+
+
+def _is_torn(line: str) -> bool:
+    """Rather than damaged: it starts as the server's lines do, and lacks their end."""
+    return _LOG_START.startswith(line[: len(_LOG_START)]) and not line.rstrip().endswith("}")
 
 
 def _more(file: IO[str], held: int) -> str:

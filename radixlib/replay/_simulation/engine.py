@@ -73,6 +73,12 @@ class Engine:
     def can_hold(self, job: RoutedJob) -> bool:
         return self._memory.can_hold(job, self._answer_length(job))
 
+    def receive(self, job: RoutedJob) -> None:
+        if self._hardware.request_overhead:
+            self._timeline.after(self._hardware.request_overhead, self.submit, job)
+        else:
+            self.submit(job)
+
     def submit(self, job: RoutedJob) -> None:
         self._waiting.append(job)
         if len(self._waiting) == 1:

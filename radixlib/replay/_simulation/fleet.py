@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 from radixlib import ConfigError, Role, Router, RoutingPolicySpec, Worker
 from radixlib._core.arguments import check_int, check_number
 from radixlib.replay._common.runs import label_of
-from radixlib.replay.hardware import Hardware, as_hardware, is_preset, scaled
+from radixlib.replay.hardware import Hardware, as_hardware, is_preset, scaled, with_capacity
 
 Config: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -58,6 +58,10 @@ class Fleet:
         for url, hardware, metadata, max_load in self.decode:
             router.add_worker(url, "decode", self.model, hardware.capacity, metadata=metadata, max_load=max_load)
         return router
+
+    def hardware_label(self) -> str:
+        names = (member.hardware.name or "hardware as given" for member in self.prefill + self.decode)
+        return " and ".join(dict.fromkeys(names))
 
     def policy_label(self, router: Router) -> str:
         """The policy of the workers that prefill, as results name it."""
@@ -126,7 +130,7 @@ def _member(worker: Worker, hardware: Hardware, config: Config | None) -> Member
         )
     except (TypeError, ValueError, ConfigError) as error:
         raise ConfigError(f"worker {worker.url!r}: {error}") from error
-    hardware = replace(hardware, capacity=worker.capacity or hardware.capacity)
+    hardware = with_capacity(hardware, worker.capacity or hardware.capacity)
     return Member(worker.url, hardware, worker.metadata, worker.max_load)
 
 
@@ -137,12 +141,12 @@ def _pool(prefix: str, count: int, *, like: Sequence[Member]) -> list[Member]:
         capacities[member.hardware.name].append(member.hardware.capacity)
     means = {name: sum(sizes) // len(sizes) for name, sizes in capacities.items()}
     kinds = [
-        Member("", replace(hardware, capacity=means[hardware.name]), max_load=max_load)
+        Member("", with_capacity(hardware, means[hardware.name]), max_load=max_load)
         for _, hardware, _, max_load in like[:count]
     ]
     return [kinds[number % len(kinds)]._replace(url=f"simulated-{prefix}-{number}") for number in range(count)]
 
 
 def _with_capacity(pool: Sequence[Member], capacity: int) -> list[Member]:
-    resized = {hardware: replace(hardware, capacity=capacity) for hardware in {member.hardware for member in pool}}
+    resized = {hardware: with_capacity(hardware, capacity) for hardware in {member.hardware for member in pool}}
     return [member._replace(hardware=resized[member.hardware]) for member in pool]

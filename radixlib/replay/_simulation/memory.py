@@ -1,9 +1,15 @@
 """A simulated worker's KV memory: a real `CacheManager`, with one symbol for each of the trace's blocks."""
 
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
 from radixlib import CacheManager, CapacityError, EvictionSpec, HostTier, Lease
 from radixlib.replay._common.runs import check_capacity, end_turn
 from radixlib.replay._common.turns import NONE, turns_of
 from radixlib.replay._simulation.job import Job, KVEvent, private_id, spell_event
+from radixlib.replay.hardware import Hardware
 from radixlib.replay.trace import Trace
 
 
@@ -13,8 +19,8 @@ class Memory:
     def __init__(
         self,
         trace: Trace,
+        hardware: Hardware,
         *,
-        capacity: int,
         host_capacity: int,
         most_blocks: int,
         eviction: EvictionSpec,
@@ -23,10 +29,11 @@ class Memory:
         self._trace = trace
         self._sequels = turns_of(trace).sequels
         self._block_size = trace.block_size
-        self._blocks = min(check_capacity(trace, capacity) // trace.block_size, most_blocks)
+        self._blocks = min(check_capacity(trace, hardware.capacity) // trace.block_size, most_blocks)
         host = HostTier(min(host_capacity // trace.block_size, most_blocks)) if host_capacity else None
         self._has_host = host is not None
-        self._manager = CacheManager(self._blocks, page_size=1, eviction=eviction, host=host, events=events)
+        pools = self._other_pools(hardware, most_blocks)
+        self._manager = CacheManager(self._blocks, page_size=1, eviction=eviction, host=host, events=events, **pools)
         self._leases: dict[Job, Lease] = {}
         self._events: list[KVEvent] | None = [] if events else None
 
@@ -47,11 +54,9 @@ class Memory:
             if self._has_host:
                 job.loaded_blocks += self._manager.load_back(job.key)
                 self._complete_copies()
-            lease = self._leases[job] = self._manager.acquire(job.key, headroom=answer_blocks)
+            lease = self._leases[job] = self._acquire(job, answer_blocks)
         except CapacityError:
             return None
-        if answer_blocks:
-            lease.reserve(answer_blocks)
         return lease.cached_len * self._block_size
 
     def share_prompt(self, job: Job) -> None:
@@ -62,12 +67,10 @@ class Memory:
         start = len(job.key) - 1
         end = (job.input_length + job.output_length - 1) // self._block_size  # the last token has no KV
         if end > start:
-            lease, sequel = self._leases[job], self._sequels.item(job.index)
-            lease.truncate(start)
-            lease.extend(
-                [private_id(job.index)] * (end - start) if sequel == NONE else self._trace._key(sequel)[start:end]
-            )
-            self._commit(job, end)
+            sequel = self._sequels.item(job.index)
+            self._leases[job].truncate(start)
+            own = np.full(end - start, private_id(job.index))
+            self._add_answer(job, own if sequel == NONE else self._trace._key(sequel)[start:end])
 
     def release(self, job: Job, *, ends_turn: bool) -> None:
         """On split pools, neither worker sees both the prompt's turn and how it ends."""
@@ -86,9 +89,23 @@ class Memory:
         events, self._events = self._events or [], []
         return events
 
-    def _commit(self, job: Job, blocks: int) -> None:
+    def _other_pools(self, hardware: Hardware, most_blocks: int) -> dict[str, Any]:
+        return {}
+
+    def _acquire(self, job: Job, answer_blocks: int) -> Lease:
+        lease = self._manager.acquire(job.key, headroom=answer_blocks)
+        if answer_blocks:
+            lease.reserve(answer_blocks)
+        return lease
+
+    def _add_answer(self, job: Job, blocks: NDArray[Any]) -> None:
+        lease = self._leases[job]
+        lease.extend(blocks)
+        self._commit(job, lease.length)
+
+    def _commit(self, job: Job, blocks: int, *, checkpoint: bool = False) -> None:
         self._collect_events(None)
-        self._leases[job].commit(blocks)
+        self._leases[job].commit(blocks, checkpoint=checkpoint)
         self._collect_events(job.tag)
         self._complete_copies()
 

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from radixlib import NoWorkerError, Route, RouteQueue, Router
 from radixlib.replay._simulation.job import KVEvent, spell_prompt, spell_text
@@ -56,7 +57,12 @@ class Proxy:
         streamed = self._is_streamed[index]
         if self._queue is not None:
             max_wait = RouteQueue.KEPT_ALIVE_MAX_WAIT if streamed else None
-            self._queue.put(prompt, self._model, routing_key=key, streamed=streamed, max_wait=max_wait, tag=index)
+            waiting: dict[str, Any] = {
+                "tenant": str(self._trace._tenants.item(index)),
+                "max_wait": max_wait,
+                "tag": index,
+            }
+            self._queue.put(prompt, self._model, routing_key=key, streamed=streamed, **waiting)
         else:
             try:
                 self._send(index, self.router.route(prompt, self._model, routing_key=key, streamed=streamed), self)

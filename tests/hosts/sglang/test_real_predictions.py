@@ -4,11 +4,11 @@ import json
 import os
 
 from tests.support.processes import free_port, serving
-from tests.support.serve.real_chats import CACHE_TOKENS, CONTEXT, TINY_MODEL, check_predictions
-from tests.support.sglang.flags import CPU_FLAGS, RADIXLIB
+from tests.support.serve.real_chats import TINY_MODEL, check_predictions
+from tests.support.sglang.flags import RADIXLIB
+from tests.support.sglang.servers import CHAT_FLAGS
 
-FLAGS = f"""{CPU_FLAGS} {RADIXLIB} --served-model-name m --max-total-tokens {CACHE_TOKENS} --context-length {CONTEXT}
-    --chunked-prefill-size 512 --load-format dummy --skip-server-warmup --sleep-on-idle --enable-cache-report"""
+FLAGS = f"{CHAT_FLAGS} {RADIXLIB}"
 
 
 def test_chats_hits_are_predicted(tmp_path):

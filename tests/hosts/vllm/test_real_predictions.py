@@ -4,14 +4,10 @@ import json
 import os
 
 from tests.support.processes import free_port, serving
-from tests.support.serve.real_chats import CACHE_TOKENS, CONTEXT, TINY_MODEL, check_predictions
-from tests.support.vllm.servers import ENVIRONMENT, SERVER
+from tests.support.serve.real_chats import TINY_MODEL, check_predictions
+from tests.support.vllm.servers import CHAT_FLAGS, ENVIRONMENT, SERVER
 
-BLOCK = 32
-FLAGS = f"""--served-model-name m --enforce-eager --dtype float32 --max-model-len {CONTEXT} --block-size {BLOCK}
-    --num-gpu-blocks-override {CACHE_TOKENS // BLOCK} --kv-cache-memory-bytes {64 << 20} --gpu-memory-utilization 0.1
-    --max-num-batched-tokens 512 --enable-prefix-caching --enable-prompt-tokens-details --load-format dummy
-    --distributed-executor-backend uni --scheduler-cls radixlib.integrations.vllm.RadixScheduler"""
+FLAGS = f"{CHAT_FLAGS} --scheduler-cls radixlib.integrations.vllm.RadixScheduler"
 
 
 def test_chats_hits_are_predicted(tmp_path):

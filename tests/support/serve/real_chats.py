@@ -12,6 +12,8 @@ from pathlib import Path
 import openai
 import requests
 
+from radixlib.gateway import AnswerWatcher
+from radixlib.serve._requests.tenancy import Tenancy
 from tests.support.processes import PATIENCE, serving
 
 # `make test-predictions` has the long form.
@@ -29,7 +31,7 @@ def passages():
     return [part for text in texts for part in re.split(r"\n\n\n", text) if 300 < len(part) < 1500]
 
 
-def converse(client, number, texts):
+def converse(client, number, texts, answers, all_streamed):
     """Yields each turn's usage. A third of the chats are not streamed, and a third have a session id of their own."""
     rng = random.Random(number)
     messages = [{"role": "system", "content": f"You review code. Keep to this style:\n{texts[number % 2]}"}]
@@ -37,8 +39,8 @@ def converse(client, number, texts):
     options = {"model": "m", "temperature": 0, "extra_body": own_id}
     for _ in range(rng.randint(2, 5)):
         messages.append({"role": "user", "content": f"Review this, part {number}:\n{rng.choice(texts)}"})
-        asked = {"messages": messages, "max_tokens": rng.choice([8, 24, 96]), **options}
-        if number % 3:
+        asked = {"messages": messages, "max_tokens": rng.choice(answers), **options}
+        if number % 3 or all_streamed:
             chunks = list(client.chat.completions.create(**asked, stream=True, stream_options={"include_usage": True}))
             answer, usage = "".join(c.choices[0].delta.content or "" for c in chunks if c.choices), chunks[-1].usage
         else:
@@ -48,14 +50,15 @@ def converse(client, number, texts):
         yield usage
 
 
-def play(url):
+def play(url, answers=(8, 24, 96), mean_pause=0, *, all_streamed=False):
     """The chats' turns come in a random order, so that some return soon and others after their eviction."""
     client, texts = openai.OpenAI(base_url=f"{url}/v1", api_key="none", timeout=PATIENCE, max_retries=0), passages()
 
     def one_client(first):
         rng, usages = random.Random(first), []
-        chats = [converse(client, number, texts) for number in range(first, CHATS, CLIENTS)]
+        chats = [converse(client, number, texts, answers, all_streamed) for number in range(first, CHATS, CLIENTS)]
         while chats:
+            time.sleep(mean_pause and rng.expovariate(1 / mean_pause))
             chat = rng.choice(chats[: OPEN_CHATS // CLIENTS])
             usages.append(usage) if (usage := next(chat, None)) else chats.remove(chat)
         return usages
@@ -81,8 +84,30 @@ def error_behind_serve(engine_url, log, *flags):
     return error
 
 
+def check_tenants(engine_url, folder):
+    """On each route, a tenant hits its own prompt and no other's, whatever salt it names."""
+    keys = ["--tenant-api-key=ann:a", "--tenant-api-key=bob:b", "--disable-health-check"]
+    with serving(
+        ["-m", "radixlib", "serve", "--worker-urls", engine_url, *keys], "/health", folder / "keys.log"
+    ) as url:
+        for path, text in zip(["chat/completions", "completions", "messages", "responses"], passages(), strict=False):
+            body = {"messages": [{"role": "user", "content": 2 * text}], "max_tokens": 2}
+            body = {"completions": {"prompt": 2 * text, "max_tokens": 2}}.get(path, body)
+            body = {"input": 2 * text, "max_output_tokens": 16, "store": False} if path == "responses" else body
+            hits = []
+            for key in "aba":
+                asked = {"json": body | {"model": "m"}, "headers": {"X-Api-Key": key}, "timeout": PATIENCE}
+                watcher, reply = AnswerWatcher(), requests.post(f"{url}/v1/{path}", **asked)
+                assert reply.ok, reply.text
+                watcher.feed(reply.content), watcher.close()
+                hits.append((watcher.cached_tokens or 0) > watcher.prompt_tokens / 2)
+            assert hits == [False, False, True], path
+        assert Tenancy("ann", None).has_made(watcher.id)
+
+
 def check_predictions(engine_url, flush_path, folder):
     with_events = error_behind_serve(engine_url, folder / "with events.log")
     requests.post(engine_url + flush_path, timeout=PATIENCE).raise_for_status()
     without = error_behind_serve(engine_url, folder / "without.log", "--disable-kv-events")
     assert with_events <= MOST_ERROR and without >= 2 * with_events
+    check_tenants(engine_url, folder)

@@ -7,6 +7,7 @@ import requests
 
 from tests.support import processes
 from tests.support.processes import PATIENCE, wait_for
+from tests.support.serve.real_chats import CACHE_TOKENS, CONTEXT
 
 BLOCK, BLOCKS, CHUNK = 32, 15, 80
 SERVER = ["-m", "vllm.entrypoints.openai.api_server"]  # this wheel's `vllm` command does not know its package's name
@@ -14,6 +15,10 @@ SETTINGS = f"""--served-model-name model --enforce-eager --dtype float32 --max-m
     --block-size {BLOCK} --num-gpu-blocks-override {BLOCKS} --kv-cache-memory-bytes {64 << 20}
     --gpu-memory-utilization 0.1 --max-num-batched-tokens {CHUNK} --max-num-seqs 6 --enable-prefix-caching
     --enable-prompt-tokens-details --distributed-executor-backend uni"""
+CHAT_FLAGS = f"""--served-model-name m --enforce-eager --dtype float32 --max-model-len {CONTEXT} --block-size {BLOCK}
+    --num-gpu-blocks-override {CACHE_TOKENS // BLOCK} --kv-cache-memory-bytes {128 << 20} --gpu-memory-utilization 0.1
+    --max-num-batched-tokens 512 --enable-prefix-caching --enable-prompt-tokens-details --load-format dummy
+    --distributed-executor-backend uni"""
 
 ENVIRONMENT = {
     "VLLM_SERVER_DEV_MODE": "1",  # for /reset_prefix_cache

@@ -26,14 +26,14 @@ class AIPerfText(Format):
 
     def requests(self, row: Row) -> Iterator[Request]:
         self._rows += 1
-        session = fields.session_of(row) or self._rows
+        session = fields.session_of(row, fields.SESSION_FIELDS) or self._rows
         for number, turn in enumerate(objects_in(row, "turns") if "turns" in row else [row], 1):
             with blaming_item("turn", number):
                 turn = fields.without_nulls(turn)
                 body = {"text": _text(turn), **turn} if first_present(turn, _CONTENT) else turn
                 for request in request_logs.requests_of(request_logs.flattened(body) or body, fields.time_of(turn)):
                     request.session, request.names, request.follows = session, (session,), session
-                    request.think_time = fields.delay_of(turn)
+                    request.is_scope, request.think_time = False, fields.delay_of(turn)
                     request.is_increment = "turns" in row or "text_input" in turn  # any other row is sent as it is
                     yield request
 

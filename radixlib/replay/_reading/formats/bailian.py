@@ -27,5 +27,5 @@ class Bailian(Mooncake):
         if turn:
             self._first_turns[turn] = first_turn
         for request in super().requests(row):
-            request.session = first_turn
+            request.session, request.is_scope = first_turn, False
             yield request

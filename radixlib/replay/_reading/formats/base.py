@@ -1,7 +1,9 @@
 """What a trace format is: a way to recognise its rows, and to turn each into requests."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable
+from functools import cached_property
 from typing import Any, ClassVar
 
 from radixlib.replay._reading.fields import Row, show, without_nulls
@@ -25,6 +27,15 @@ class Format(ABC):
 
     @abstractmethod
     def requests(self, row: Row) -> Iterable[Request]: ...
+
+    @cached_property
+    def skipped(self) -> Counter[str]:
+        """The rows that gave no request, by a reason that can follow their number."""
+        return Counter()
+
+    def finish(self) -> Collection[int]:
+        """After the last row: the requests to leave out after all, by their place among those that were given."""
+        return ()
 
     def as_row(self, value: Any) -> Row:
         if not isinstance(value, dict):

@@ -41,8 +41,8 @@ class Mooncake(Format):
             whole_number("output_length", answer),
             is_output_guessed="output_length" not in row,
             stated_length=0 if blocks.length else length,
-            session=session or fields.session_of(row),
         )
+        request.session, request.is_scope = fields.conversation_of(row)
         if session:
             request.names, request.follows = (session,), session
             self._has_delays |= row.get("delay") is not None

@@ -35,7 +35,8 @@ class SGLangLog(Format):
             time = time._replace(value=time.value - latency)  # the line was written when the request ended
         tenancy = {"model": body.get("lora_path"), "cache_salt": body.get("cache_salt") or body.get("extra_key")}
         for request in request_logs.requests_of({**body, **tenancy, "response": answer}, time):
-            request.session = request.session or fields.session_of(body, ("routing_key",))
+            if not request.session:
+                request.session, request.is_scope = fields.session_of(body, ("routing_key",)), True
             yield request
 
 

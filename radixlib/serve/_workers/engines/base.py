@@ -87,6 +87,7 @@ class Facts:
     tokens_served: float | None = None  # only grows until then
     alive_at: float | None = None  # a time, by the engine's clock, at which that start was known to be over
     progress: object = None  # counters that change with each step, if it has any
+    open_requests: float = 0  # that run or wait there
     kv_connector: str | None = None  # if it tells
     slots: int = 0
     slot_context: int | None = None

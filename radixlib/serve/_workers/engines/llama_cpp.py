@@ -45,5 +45,5 @@ async def read_slots(fetch: Fetch, facts: Facts) -> Facts:
     if not facts.shows_slots or not (page := await fetch("/slots")):
         return facts
     slots = msgspec.json.decode(page)
-    usage = sum(bool(slot["is_processing"]) for slot in slots) / max(len(slots), 1)
-    return replace(facts, ranks=[Rank(facts.ranks[0].capacity, kv_usage=usage)])
+    busy = sum(bool(slot["is_processing"]) for slot in slots)
+    return replace(facts, ranks=[Rank(facts.ranks[0].capacity, kv_usage=busy / max(len(slots), 1))], open_requests=busy)

@@ -24,6 +24,7 @@ OVERRIDE_HEADERS = ("x-override-bootstrap-", "x-override-routed-", "x-override-d
 MAX_CHOICES = 1024
 DEFAULT_HOST_RATIO = 2
 PROGRESS = ("total_prefill_uncached_tokens", "decode_moments", "num_used_tokens")
+OPEN_REQUESTS = ("num_running_reqs", "num_waiting_reqs")
 LOGPROBS = "input_token_logprobs"
 BY_TOKEN = (LOGPROBS, "input_top_logprobs", "input_token_ids_logprobs")
 
@@ -78,7 +79,10 @@ async def read_loads(fetch: Fetch, facts: Facts) -> Facts:
             float(load.get("token_usage", 0)),
         )
     progress = [[load.get(name) for name in PROGRESS] for load in loads.values() if PROGRESS[0] in load]
-    facts = replace(facts, ranks=ranks, loaded_adapters=adapters, progress=progress or None)
+    open_requests = sum(float(load.get(name) or 0) for load in loads.values() for name in OPEN_REQUESTS)
+    facts = replace(
+        facts, ranks=ranks, loaded_adapters=adapters, progress=progress or None, open_requests=open_requests
+    )
     # Each of its HTTP processes has a start time of its own. But all had started by the time that the first answered.
     started = report.get("process_start_time")
     if started is not None and (facts.alive_at is None or float(started) > facts.alive_at):

@@ -16,6 +16,8 @@ METRICS = (
     b"vllm:kv_offload_config_info{",
     b"vllm:lora_requests_info{",
     b"vllm:nixl_bytes_transferred_count{",
+    b"vllm:num_requests_running{",
+    b"vllm:num_requests_waiting{",
     b"vllm:prompt_tokens_total{",
     b"vllm:generation_tokens_total{",
     b"vllm:engine_sleep_state{",
@@ -62,7 +64,7 @@ async def read_metrics(fetch: Fetch, facts: Facts) -> Facts:
         number: Rank() for number in sorted({int(one.labels["engine"]) for one in samples if "engine" in one.labels})
     }
     process = served = generated = connector = None
-    is_asleep = False
+    is_asleep, open_requests = False, 0.0
     adapter_uses = []
     for name, labels, value, *_ in samples:
         if name == "process_start_time_seconds":  # absent when several processes serve the API
@@ -71,6 +73,8 @@ async def read_metrics(fetch: Fetch, facts: Facts) -> Facts:
             served = (served or 0) + value
         elif name == "vllm:generation_tokens_total":
             generated = (generated or 0) + value
+        elif name.startswith("vllm:num_requests_"):
+            open_requests += value
         elif name == "vllm:engine_sleep_state":
             is_asleep |= labels["sleep_state"] == "awake" and not value
         elif name == "vllm:lora_requests_info":
@@ -92,7 +96,7 @@ async def read_metrics(fetch: Fetch, facts: Facts) -> Facts:
     known = list(ranks.values())[:MAX_RANKS]
     facts = replace(facts, ranks=known, loaded_adapters=adapters, process=process, is_asleep=is_asleep)
     progress = None if generated is None else (served, generated)
-    return replace(facts, tokens_served=served, progress=progress, kv_connector=connector)
+    return replace(facts, tokens_served=served, progress=progress, kv_connector=connector, open_requests=open_requests)
 
 
 def port_of(endpoint: str | None) -> int | None:

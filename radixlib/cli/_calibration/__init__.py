@@ -1,0 +1,1 @@
+"""How `radixlib calibrate` times an engine, and turns the times into speeds."""
