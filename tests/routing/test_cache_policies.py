@@ -388,6 +388,16 @@ class TestLeastDelay:
         assert [router.explain(tokens(7, length))[0].worker.url for length in (500, 20_000)] == ["a", "b"]
         assert pick(router, tokens(7, 20_000)) == "b"
 
+    @pytest.mark.parametrize("stale", "abc")
+    def test_a_new_conversation_goes_where_it_pushes_out_the_stalest_history(self, stale):
+        router = fleet(urls="abc", capacity=60_000)
+        for number, url in enumerate("abc"):
+            warm(router, url, tokens(number, 50_000))
+        for _ in range(50):
+            for number, url in enumerate("abc"):
+                warm(router, url, tokens(number, 64 if url == stale else 50_000))
+        assert pick(router, tokens(9, 20_000)) == stale
+
     def test_a_prefix_whose_branches_are_all_old_is_not_copied(self):
         router = fleet(urls="ab")
         for number in range(2, 100):

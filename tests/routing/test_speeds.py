@@ -38,6 +38,18 @@ class TestSpeeds(Timed):
         fast, slow = (self.router.route(tokens(0, 10_000), worker=url).expected_delay for url in "ab")
         assert (fast, slow) == pytest.approx((0.5, 4), rel=0.15)
 
+    @pytest.mark.parametrize("doubles_at", [math.inf, 50_000])
+    def test_what_attention_adds_to_a_long_prompt_is_learnt(self, doubles_at):
+        def seconds(length):
+            return length * (1 + length / 2 / doubles_at) / 10_000
+
+        for number, length in enumerate([2000, 8000, 60_000] * 20):
+            self.prefill("abcd"[number % 4], seconds(length), length)
+        for url, length in zip("ab", (3000, 90_000), strict=True):
+            route = self.router.route(tokens(0, length), worker=url)
+            expected = pytest.approx(seconds(length), rel=0.1)
+            assert (route.expected_delay, route.worker.expected_wait) == (expected, expected)
+
     def test_an_idle_fast_worker_comes_before_an_idle_slow_one(self):
         self.learn(a=30_000, b=2500)
         assert {pick(self.router, tokens(1000 + number, 4000)) for number in range(8)} == {"a"}

@@ -122,14 +122,16 @@ cdef int check_pool(Pool pool) except -1:
 
 cdef int check_prefills(Worker worker) except -1:
     cdef const Charge* charge = worker.first_prefill
-    cdef int64_t count = 0, work = 0, awaited_work = 0
+    cdef int64_t count = 0, work = 0, effort = 0, awaited = 0
     cdef bint is_awaited = False
     while charge != NULL:
         is_awaited |= charge == worker.awaited
         count += 1
         work += charge.uncached
-        awaited_work += charge.uncached if is_awaited and not charge.is_unstreamed else 0
+        effort += charge.effort
+        awaited += charge.effort if is_awaited and not charge.is_unstreamed else 0
         charge = charge.newer
-    if (count, work, awaited_work) != (worker.prefills, worker.prefill_work, worker.awaited_work):
+    counted = worker.prefills, worker.prefill_work, worker.prefill_effort, worker.awaited_effort
+    if (count, work, effort, awaited) != counted:
         raise RadixError(f"worker {worker.url!r} miscounts its prefills")
     return 0

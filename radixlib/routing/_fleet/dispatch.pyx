@@ -369,7 +369,8 @@ cdef int open_route(Fleet fleet, Route route, Deployment deployment) except -1:
 cdef inline double predict(Pool pool, Request request, Worker worker, const Charge* charge) except -2:
     if not pool.selector.estimates:
         return -1
-    cdef double delay = pool.forecast.wait(worker, pool.guard.now) + pool.forecast.seconds_for(worker, charge.uncached)
+    cdef double effort = pool.forecast.effort_of(charge.tokens, charge.uncached)
+    cdef double delay = pool.forecast.wait(worker, pool.guard.now) + pool.forecast.seconds_for(worker, effort)
     if request.adapter is not None and not worker.has_adapter(request.adapter):
         delay += pool.settings.adapter_load_time
     return delay

@@ -12,11 +12,21 @@ cdef struct Outlook:
     double late_at
 
 
+# With the pool's `Timings`, the sums for a straight line through a token's seconds against its depth in the prompt.
+cdef struct DepthSums:
+    double depth
+    double depth_squared
+    double depth_seconds
+
+
 # How fast one pool's workers are, and when each should be through its queue. Times are in seconds.
 @cython.final
 cdef class Forecast:
     cdef double pace          # seconds a token, on a typical worker
+    cdef double usual_depth   # of the tokens that have that pace
+    cdef double growth        # the share of `pace` that each further token of depth adds
     cdef Timings timings      # of all workers
+    cdef DepthSums depths
     cdef int64_t first_tokens
     cdef int64_t answers      # first tokens, and releases that came without one
     cdef double memory        # in first tokens
@@ -48,3 +58,7 @@ cdef class Forecast:
 
     cdef inline double seconds_for(self, Worker worker, double tokens) noexcept:
         return tokens * self.pace * worker.slowness
+
+    cdef inline int64_t effort_of(self, int64_t tokens, int64_t uncached) noexcept:
+        """Attention makes a token cost more the deeper it lies in its prompt."""
+        return <int64_t>(0.5 + uncached * (1 + self.growth * (tokens - uncached / 2.0 - self.usual_depth)))

@@ -25,6 +25,10 @@ cdef double UNFINISHED = 0.1
 cdef double UNSEEN_UNFINISHED = 0.02
 # A shorter silence, in seconds, shows nothing about a worker.
 cdef double LEAST_SILENCE = 0.25
+# Prefills whose depths differ by less than this many tokens say little about what depth costs.
+cdef double TELLING_DEPTH = 4096
+# In no model does a token cost twice as much at this depth as at the start.
+cdef double STEEPEST = 8192
 cdef double LONGEST = 1e9
 cdef double FASTEST_PACE = 1e-9
 cdef double SLOWEST_PACE = 1
@@ -55,18 +59,19 @@ cdef class Forecast:
     cdef void sent(self, Worker worker, Charge* charge, double now) noexcept:
         if charge.in_prefill:
             charge.unseen_until = min(worker.unseen_until, worker.done_at)
-            worker.done_at = max(worker.done_at, now) + self.seconds_for(worker, charge.uncached)
+            worker.done_at = max(worker.done_at, now) + self.seconds_for(worker, charge.effort)
             if charge.is_unstreamed:
                 worker.unseen_until = worker.done_at
 
     cdef void first_token(self, Worker worker, const Charge* charge, int64_t computed, double now) noexcept:
         cdef double since = max(charge.started, worker.first_token_at), seconds = now - since
+        cdef double depth = max(0.0, charge.tokens - computed / 2.0)
         if computed and charge.unseen_until > since:  # those seconds were spent on unstreamed prefills too
             computed += <int64_t>((charge.unseen_until - since) / self.seconds_for(worker, 1))
         if not self.first_tokens and self.grace == FIRST_GRACE:
             self.grace = LEAST_SILENCE
         self.answered(worker, charge, now)
-        learn(self, worker, computed, min(seconds, LONGEST))
+        learn(self, worker, computed, depth, min(seconds, LONGEST))
         self.reassess(worker)
         worker.first_token_at = now
 
@@ -79,8 +84,8 @@ cdef class Forecast:
 
     cdef void settle(self, Worker worker, double now) noexcept:
         if worker.first_token_at == now:  # it begins its next prefill
-            worker.done_at = max(worker.done_at, now + self.seconds_for(worker, worker.awaited_work))
-        worker.done_at = min(worker.done_at, now + self.seconds_for(worker, worker.prefill_work))
+            worker.done_at = max(worker.done_at, now + self.seconds_for(worker, worker.awaited_effort))
+        worker.done_at = min(worker.done_at, now + self.seconds_for(worker, worker.prefill_effort))
 
     cdef bint is_overdue(self, Worker worker, const Charge* charge, double now) noexcept:
         cdef double due = due_at(self, worker, charge)
@@ -91,10 +96,10 @@ cdef class Forecast:
         return now > max(due, worker.answered_at) + self.grace + LEAST_SILENCE
 
     cdef Outlook outlook(self, Worker worker) noexcept:
-        cdef double least = UNSEEN_UNFINISHED * worker.prefill_work, late_at = INFINITY
+        cdef double least = UNSEEN_UNFINISHED * worker.prefill_effort, late_at = INFINITY
         if self.first_tokens and worker.awaited != NULL:
             # Only the oldest awaited prefill can have made progress unseen.
-            least += (1 - UNSEEN_UNFINISHED) * worker.awaited_work - (1 - UNFINISHED) * worker.awaited.uncached
+            least += (1 - UNSEEN_UNFINISHED) * worker.awaited_effort - (1 - UNFINISHED) * worker.awaited.effort
             late_at = due_at(self, worker, worker.awaited) + self.grace
         return Outlook(worker.done_at, self.seconds_for(worker, least), late_at)
 
@@ -110,7 +115,7 @@ cdef class Forecast:
 cdef inline double due_at(Forecast forecast, Worker worker, const Charge* charge) noexcept:
     """When its first token should come, if no streamed prefill is ahead of it."""
     cdef double start = max(charge.started, worker.first_token_at, charge.unseen_until)
-    return start + forecast.seconds_for(worker, charge.uncached)
+    return start + forecast.seconds_for(worker, charge.effort)
 
 
 cdef inline double kept(Forecast forecast, const Timings* timings) noexcept:
@@ -127,25 +132,43 @@ cdef double own_pace(Forecast forecast, Worker worker) noexcept:
     return bounded(seconds / (share * worker.timings.tokens + typical))
 
 
-cdef void learn(Forecast forecast, Worker worker, double tokens, double seconds) noexcept:
+cdef void learn(Forecast forecast, Worker worker, double tokens, double depth, double seconds) noexcept:
     cdef Timings* pool = &forecast.timings
     cdef double weight = tokens / (tokens + SHORT_PREFILL)
-    cdef double limit
+    cdef double effort = tokens * (1 + forecast.growth * (depth - forecast.usual_depth)), limit
     forecast.first_tokens += 1
     if not weight:
         return
     if not pool.seconds:
         pool[0] = Timings(weight * tokens, weight * seconds, weight, forecast.first_tokens)
+        add_depth(&forecast.depths, 0, weight * tokens, depth, weight * seconds)
     else:
         if forecast.first_tokens == 2 and pool.seconds * tokens > OUTLIER * seconds * pool.tokens > 0:
             # The first had nothing to be compared with, and an engine's first request is often slow.
             pool.seconds = seconds / tokens * pool.tokens
-        limit = OUTLIER * max(tokens * own_pace(forecast, worker), pool.seconds / pool.count)
-        add(forecast, &worker.timings, weight, tokens, min(seconds, limit))
+            forecast.depths.depth_seconds = pool.seconds * forecast.usual_depth
+        limit = OUTLIER * max(effort * own_pace(forecast, worker), pool.seconds / pool.count)
+        add(forecast, &worker.timings, weight, effort, min(seconds, limit))
         if seconds <= limit:
+            add_depth(&forecast.depths, kept(forecast, pool), weight * tokens, depth, weight * seconds)
             add(forecast, pool, weight, tokens, seconds)
     if pool.seconds:
         forecast.pace = bounded(pool.seconds / pool.tokens)
+        fit_growth(forecast)
+
+
+cdef inline void fit_growth(Forecast forecast) noexcept:
+    cdef const Timings* pool = &forecast.timings
+    cdef double usual = forecast.depths.depth / pool.tokens
+    cdef double variance = forecast.depths.depth_squared / pool.tokens - usual * usual
+    cdef double slope = (forecast.depths.depth_seconds / pool.seconds - usual) / (max(0.0, variance) + TELLING_DEPTH**2)
+    forecast.usual_depth, forecast.growth = usual, min(max(0.0, slope), 1 / (STEEPEST + usual))
+
+
+cdef inline void add_depth(DepthSums* sums, double kept, double tokens, double depth, double seconds) noexcept:
+    sums.depth = kept * sums.depth + tokens * depth
+    sums.depth_squared = kept * sums.depth_squared + tokens * depth * depth
+    sums.depth_seconds = kept * sums.depth_seconds + seconds * depth
 
 
 cdef inline void add(Forecast forecast, Timings* timings, double weight, double tokens, double seconds) noexcept:

@@ -282,6 +282,7 @@ cdef class Pool:
 
     cdef void open(self, Worker worker, Charge* charge) noexcept:
         self.index.trim()
+        charge.effort = self.forecast.effort_of(charge.tokens, charge.uncached)
         worker.charge(charge)
         self.forecast.sent(worker, charge, self.guard.now)
         charge.epoch = -1 if charge.is_peers else breaker_begin(&worker.breaker)

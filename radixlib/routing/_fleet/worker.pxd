@@ -19,6 +19,7 @@ cdef struct Charge:
     Charge* newer
     int64_t tokens
     int64_t uncached      # the prefill work that the router expects
+    int64_t effort        # that work in tokens of the usual depth; see `Forecast.effort_of`
     int64_t stamp         # the pool's count of routes, this one included
     int64_t epoch         # of the worker's breaker
     double started
@@ -96,11 +97,12 @@ cdef class Worker:
     cdef int64_t prefills        # open routes that wait for their first token
     cdef int64_t prefill_tokens  # their whole prompts
     cdef int64_t prefill_work    # their uncached tokens
+    cdef int64_t prefill_effort
     cdef Charge* first_prefill
     cdef Charge* last_prefill
     # The oldest streamed prefill that no later route has been answered before. Older ones may never report a token.
     cdef Charge* awaited
-    cdef int64_t awaited_work    # the uncached tokens of the streamed ones from there on
+    cdef int64_t awaited_effort  # that of the streamed ones from there on
     # The length of the last prompt that a client gave up on, and how often in a row, since the worker's last answer.
     cdef int64_t given_up_tokens
     cdef int64_t give_ups

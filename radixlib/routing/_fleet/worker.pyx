@@ -137,14 +137,15 @@ cdef class Worker:
         self.prefills += 1
         self.prefill_tokens += charge.tokens
         self.prefill_work += charge.uncached
+        self.prefill_effort += charge.effort
         if not charge.is_unstreamed:
-            self.awaited_work += charge.uncached
+            self.awaited_effort += charge.effort
             if self.awaited == NULL:
                 self.awaited = charge
 
     cdef void overtake(self, const Charge* charge) noexcept:
         while self.awaited != NULL and (charge == NULL or self.awaited.stamp < charge.stamp):
-            self.awaited_work -= self.awaited.uncached
+            self.awaited_effort -= self.awaited.effort
             self.awaited = next_streamed(self.awaited)
 
     cdef void end_prefill(self, Charge* charge) noexcept:
@@ -152,7 +153,7 @@ cdef class Worker:
             return
         charge.in_prefill = False
         if self.awaited != NULL and self.awaited.stamp <= charge.stamp and not charge.is_unstreamed:
-            self.awaited_work -= charge.uncached
+            self.awaited_effort -= charge.effort
             if self.awaited == charge:
                 self.awaited = next_streamed(charge)
         if charge.older != NULL:
@@ -166,6 +167,7 @@ cdef class Worker:
         self.prefills -= 1
         self.prefill_tokens -= charge.tokens
         self.prefill_work -= charge.uncached
+        self.prefill_effort -= charge.effort
 
     cdef void discharge(self, Charge* charge) noexcept:
         self.end_prefill(charge)

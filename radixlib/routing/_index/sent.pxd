@@ -65,6 +65,8 @@ cdef class SentIndex:
     # In tokens: all that the holder has, and what of that was last used before a time, counted up to about `wanted`.
     cdef int64_t held_tokens(self, int32_t holder) noexcept
     cdef int64_t unused_tokens(self, int32_t holder, double before, int64_t wanted) noexcept
+    # Its oldest `tokens`, of which one that was last used `half_age` stamps ago counts half, and an older one less.
+    cdef double recent_among_oldest(self, int32_t holder, int64_t tokens, double half_age) noexcept
 
     # To the holder's capacity, and then as `trim_all`.
     cdef void trim(self, int32_t holder) noexcept

@@ -16,6 +16,8 @@ cdef enum:
 cdef int32_t FEW_HOLDERS = 8
 # The most holdings that one call trims: a fraction of a millisecond.
 cdef int TRIMS_PER_CALL = 256
+# The holdings whose ages are looked at. Any further tokens are taken to be as old as the last of them.
+cdef int AGES_SAMPLED = 32
 # The rank in `by_age` of a holder that has forgotten holdings to free.
 cdef int64_t FORGOTTEN = -1
 
@@ -202,6 +204,20 @@ cdef class SentIndex:
             weight += weight_of(self, record)
             holding = record.newer
         return weight // self.weights[0]
+
+    cdef double recent_among_oldest(self, int32_t holder, int64_t tokens, double half_age) noexcept:
+        cdef SentWorker* state = &self.holdings.holders[holder]
+        cdef HoldingId holding = state.oldest
+        cdef Holding* record
+        cdef double left = tokens, recent = 0, recency = 0, taken
+        for _ in range(AGES_SAMPLED):
+            if not holding or left <= 0:
+                break
+            record = &self.holdings.records[holding]
+            recency = half_age / (half_age + self.last_stamp - record.stamp) if record.stamp >= state.live_from else 0
+            taken = min(left, weight_of(self, record) / <double>self.weights[0])
+            recent, left, holding = recent + recency * taken, left - taken, record.newer
+        return recent + recency * max(0.0, left)
 
     cdef void trim(self, int32_t holder) noexcept:
         cdef SentWorker* state = &self.holdings.holders[holder]

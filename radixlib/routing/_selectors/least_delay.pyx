@@ -1,7 +1,7 @@
 """The selector of `least_delay`. Delays are in tokens of prefill on a worker of typical speed."""
 
 cimport cython
-from libc.math cimport INFINITY, sqrt
+from libc.math cimport INFINITY, pow
 from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint64_t
 
 from radixlib._core.kernels cimport mix, shortest_queue
@@ -16,7 +16,16 @@ from radixlib.routing._index.sent cimport SentIndex
 
 # How many times over another request waits for a computed token, by whether it is in prefill or in decode.
 cdef double PREFILL_WAITS = 2
-cdef double DECODE_WAITS = 0.02
+cdef double DECODE_WAITS = 0.01
+# A computed token pushes another out of the cache. Where nearly all tokens hit, that costs as much as this many more.
+cdef double DISPLACEMENT = 2
+# Where most tokens hit, a long new prompt also pays for how recently the tokens that it would push out were used: up to
+# this share of its work. It is taken to grow to so many times its length.
+cdef double FRESHNESS_PRICE = 0.2
+cdef int64_t GROWTH = 3
+cdef int64_t LONG_PROMPT = 8192
+# The pool's share of hits is over about this many routes.
+cdef double HITS_SPAN = 256
 # Below this share of unstreamed routes, those without a first token are taken to be in prefill.
 cdef double MOSTLY_SEEN = 0.005
 # A prefill of up to this many tokens fits into a step beside the decodes, which hardly notice it.
@@ -54,7 +63,11 @@ cdef struct Standing:
 @cython.final
 cdef class LeastDelay(Selector):
     cdef double decode_weight
-    cdef double others_waiting  # how many times over the requests on an average worker wait for a computed token
+    cdef double cost_to_others  # of a computed token: how many times over other requests wait for it
+    cdef double mean_tokens     # of recent prompts
+    cdef double mean_matched
+    cdef double hit_share
+    cdef double cache_worth     # from 0 to 1, and small unless nearly all tokens hit
     cdef double recent_routes   # of all workers
     cdef double rate            # tokens a second, on a typical worker
     cdef double progress        # what such a worker, always busy, has computed since some point in the past
@@ -118,8 +131,9 @@ cdef class LeastDelay(Selector):
         self.done_at[worker.slot] = <int32_t>min(queue + 0.5, MAX_QUEUE) + <int32_t>self.progress
         standing.late_at, standing.last_routed = max(now, outlook.late_at), worker.last_routed
         standing.decodes = worker.open_routes - worker.prefills
-        # A slow worker's cache is no smaller. Charged in full for its speed, it would leave the others' to overflow.
-        standing.price = 1 if worker.slowness == 1 else sqrt(worker.slowness)
+        # A slow worker's cache is no smaller. Charged in full for its speed, it would leave the others' to overflow,
+        # and the more of the traffic hits, the more that costs.
+        standing.price = 1 if worker.slowness == 1 else pow(worker.slowness, (1 - self.hit_share) / 2)
 
     cdef int prepare(self, Pool pool, Request request) except -1:
         weigh(self, pool, request, False)
@@ -134,10 +148,7 @@ cdef class LeastDelay(Selector):
         return pool.at(self.best)
 
     cdef int routed(self, Pool pool, Request request, Worker worker) except -1:
-        cdef bint is_seen = pool.forecast.first_tokens and pool.unstreamed_share < MOSTLY_SEEN
-        cdef double prefills = pool.prefills if is_seen else guess_prefills(pool)
-        cdef double waiting = PREFILL_WAITS * prefills + DECODE_WAITS * (pool.open_routes - prefills)
-        self.others_waiting += (waiting / pool.size - self.others_waiting) / RECENT
+        learn_cost_to_others(self, pool, request, worker)
         if worker.slot == self.idlest and self.discount:
             add_credit(self, pool, self.idlest, -self.discount)
         elif worker.slot == self.best and self.earned:
@@ -185,13 +196,27 @@ cdef int32_t find_idlest(LeastDelay selector, Pool pool, int32_t slots) noexcept
     return slot
 
 
-cdef double guess_prefills(Pool pool) noexcept:
-    """Each request looks at one more worker, and takes the share of its work that should be left for the pool's."""
-    cdef Worker worker = pool.at(pool.stamp % len(pool.slots))
-    if worker is None or not worker.prefill_work:
+cdef inline void learn_cost_to_others(LeastDelay selector, Pool pool, Request request, Worker worker) noexcept:
+    """On average a prefill holds up as many prefills as it finds ahead of it, which in a large pool is hardly any."""
+    selector.mean_tokens += (request.num_tokens - selector.mean_tokens) / HITS_SPAN
+    selector.mean_matched += (pool.matched(request, worker) - selector.mean_matched) / HITS_SPAN
+    selector.hit_share = selector.mean_matched / selector.mean_tokens if selector.mean_tokens else 0
+    selector.cache_worth = (selector.hit_share * selector.hit_share) * (selector.hit_share * selector.hit_share)
+    cdef double computing = share_in_prefill(pool, worker)
+    cdef double decodes = (pool.open_routes - computing * pool.prefills) / pool.size
+    cdef double cost = PREFILL_WAITS * computing * worker.prefills + DECODE_WAITS * decodes
+    cost += DISPLACEMENT * selector.cache_worth if worker.kv_tokens else 0
+    selector.cost_to_others += (cost - selector.cost_to_others) / RECENT
+
+
+cdef inline double share_in_prefill(Pool pool, Worker worker) noexcept:
+    """Of its routes without a first token. Where none will be reported, that is the share of their work left."""
+    if pool.forecast.first_tokens and pool.unstreamed_share < MOSTLY_SEEN:
+        return 1
+    if not worker.prefill_effort:
         return 0
     cdef double left = max(0.0, worker.done_at - pool.guard.now)
-    return pool.prefills * min(1.0, left / pool.forecast.seconds_for(worker, worker.prefill_work))
+    return min(1.0, left / pool.forecast.seconds_for(worker, worker.prefill_effort))
 
 
 # The choice
@@ -207,9 +232,17 @@ cdef inline double work_of(LeastDelay selector, int64_t matched) noexcept:
 cdef inline double delay_of(LeastDelay selector, Pool pool, int32_t slot, int64_t matched) noexcept:
     cdef Standing* standing = &selector.standings[slot]
     cdef double work = work_of(selector, matched)
-    cdef double delay = queue_of(selector, slot) + work * (standing.price + selector.others_waiting)
+    cdef double delay = queue_of(selector, slot) + work * (standing.price + selector.cost_to_others)
     delay += standing.price * DECODE_WAITS * standing.decodes * max(0.0, work - SHORT_WORK)
+    if selector.hit_share > 0.5 and selector.tokens - matched > max(matched, LONG_PROMPT):
+        delay += FRESHNESS_PRICE * selector.cache_worth * work * freshness(pool, slot, selector.tokens - matched)
     return delay + handicap(selector, pool, slot, work) if selector.margin else delay
+
+
+cdef inline double freshness(Pool pool, int32_t slot, int64_t uncached) noexcept:
+    cdef int64_t capacity = pool.at(slot).kv_tokens, wanted = min(capacity, GROWTH * uncached)
+    cdef int64_t excess = pool.index.sent.held_tokens(slot) + wanted - capacity
+    return pool.index.sent.recent_among_oldest(slot, excess, FADING * pool.size) / wanted if capacity else 0
 
 
 cdef double handicap(LeastDelay selector, Pool pool, int32_t slot, double work) noexcept:
@@ -233,7 +266,7 @@ cdef void weigh(LeastDelay selector, Pool pool, Request request, bint is_choosin
     find_shared_prefix(selector, pool, request, held)
     selector.best_delay, selector.best_match = delay_of(selector, pool, selector.idlest, held), held
     selector.least_queue = queue_of(selector, selector.idlest)
-    selector.least_price = selector.others_waiting + (0 if pool.forecast.unusual else 1)
+    selector.least_price = selector.cost_to_others + (0 if pool.forecast.unusual else 1)
 
     cdef Matches announced = pool.index.announced_matches
     for i in range(0 if announced is None else announced.count):
