@@ -12,13 +12,14 @@ from radixlib.replay._common.turns import turns_of
 TICK = 3  # seconds to which the conversation trace rounds its times
 AGENT_RUNS, AGENT_TURNS, AGENT_PAUSE = 300, 60, 300  # the last two at most, in requests and seconds
 AGENT_RATE = 1 / 12  # runs that start in a second
+AGENTS, LONGER_AGENTS = "agent-sessions", "more-agent-sessions"
 
 
 @cache
-def chat() -> Trace:
+def chat(seed: int = 0) -> Trace:
     """Mooncake's conversation trace, with the requests of each time stamp spread, in order, up to the next one."""
     trace = read_trace(TRACES / "mooncake" / "conversation_trace.jsonl")
-    times = np.sort(trace.times + np.random.default_rng(0).uniform(0, TICK, len(trace)))
+    times = np.sort(trace.times + np.random.default_rng(seed).uniform(0, TICK, len(trace)))
     return replace(trace, times=times - times[0])
 
 
@@ -28,14 +29,19 @@ def synthetic() -> Trace:
 
 
 @cache
-def rag() -> Trace:
-    return generate_trace("rag")
+def rag(seed: int = 0) -> Trace:
+    return generate_trace("rag", seed=seed)
 
 
 @cache
-def agent_files() -> Trace:
+def recorded_sessions(folder: str) -> Trace:
+    return read_trace(TRACES / folder)
+
+
+@cache
+def session_starts(folder: str) -> Trace:
     """The start of each recorded coding session, without its long breaks."""
-    trace = read_trace(TRACES / "agent-sessions")
+    trace = recorded_sessions(folder)
     turns = turns_of(trace)
     starts = [np.flatnonzero(turns.conversations == first)[:AGENT_TURNS] for first in np.unique(turns.conversations)]
     trace = replace(trace, _think_times=np.minimum(turns.think_times, AGENT_PAUSE))
@@ -43,6 +49,12 @@ def agent_files() -> Trace:
 
 
 @lru_cache(maxsize=3)
-def agents(pace: float, runs: int = AGENT_RUNS, seed: int = 0) -> Trace:
+def agents(pace: float, runs: int = AGENT_RUNS, seed: int = 0, folder: str = AGENTS) -> Trace:
     """For a closed loop. A faster pace starts more runs in a second, and leaves their pauses as they are."""
-    return draw_sessions(agent_files(), runs, pace * AGENT_RATE, seed=seed)
+    return draw_sessions(session_starts(folder), runs, pace * AGENT_RATE, seed=seed)
+
+
+@lru_cache(maxsize=3)
+def whole_sessions(rate: float, sessions: int, seed: int = 0) -> Trace:
+    """The longer agents as they were recorded, of which `rate` start in a second."""
+    return draw_sessions(recorded_sessions(LONGER_AGENTS), sessions, rate, seed=seed)

@@ -14,7 +14,8 @@ from benchmarks.harness.measure import now, time_batches
 from benchmarks.harness.rows import Row, Sample, Within, main
 from benchmarks.harness.workloads import VOCABULARY
 from benchmarks.router.routes import make_router, route_cycles
-from radixlib import CacheManager, HostTier, RadixCache, Router, longest_prefix_first
+from radixlib import CacheManager, HostTier, RadixCache, RouteQueue, Router, longest_prefix_first
+from radixlib.replay import generate_trace, simulate
 
 # A cost that is linear in the job may still grow this much as the data outgrows the processor's caches.
 # One that is quadratic grows tenfold or more.
@@ -147,6 +148,26 @@ def fail_oldest(count: int) -> Sample:
     return Sample(time_batches(lambda: routes.popleft().fail(), batches=10, calls=count // 10))
 
 
+def empty_poll(workers: int) -> Sample:
+    """Poll a queue in which 100 requests wait, while every worker is busy."""
+    router = Router(clock=lambda: 0.0)
+    for number in range(workers):
+        router.add_worker(str(number), capacity=1_000_000)
+    queue = RouteQueue(router)
+    for prompt in _tokens(workers + 100, 2_000):
+        queue.put(prompt)
+    _sent = queue.poll()
+    return Sample(time_batches(queue.poll, batches=50, calls=200), len(queue))
+
+
+def crowded_simulation(requests: int) -> Sample:
+    """Microseconds a request to simulate agents that come much faster than eight workers serve them."""
+    trace = generate_trace("agents", requests=requests)
+    start = now()
+    simulate(trace, speedup=20, queue=True)
+    return Sample([(now() - start) / requests / 1e3])
+
+
 def _row(
     job: Callable[[int], Sample], label: str, large: int, small: int, unit: str = "µs", goal: Within = FLAT
 ) -> Row:
@@ -164,6 +185,8 @@ ROWS = [
     _row(shared_system_prompt, "Route among {} workers that share a system prompt", 1_024, 128, goal=Within(8, 2)),
     _row(ring_join, "Join a hash ring of {} workers, and route", 1_024, 128, goal=Within(4, 2)),
     _row(fail_oldest, "Fail the oldest of {} open routes", 20_000, 1_000),
+    _row(empty_poll, "A queue's poll that sends nothing, with {} workers", 1_024, 8, goal=Within(3, 1.5)),
+    _row(crowded_simulation, "Simulate {} requests with a queue, per request", 20_000, 2_000, goal=Within(1.5, 1.1)),
     _row(decode_step, "Extend and commit a lease of {} tokens by one", 100_000, 1_000, goal=Within(1.5, 1.1)),
     _row(queue_order, "`longest_prefix_first` on {} prompts, per prompt", 10_000, 1_000),
     _row(window_fanout, "Lease under system prompts that lose their window, in {} tokens", 1_500_000, 150_000),

@@ -6,12 +6,13 @@ from fnmatch import fnmatch
 from functools import partial
 
 from benchmarks.fleet import decisions
-from benchmarks.fleet.decisions import eviction, policies, queueing
+from benchmarks.fleet.decisions import eviction, policies, queueing, stack
 from benchmarks.fleet.decisions.runner import OURS, Goal, Runner
 from benchmarks.harness import report
+from benchmarks.harness.traffic import AGENTS, LONGER_AGENTS
 from benchmarks.harness.workloads import TRACES
 
-PARTS = {"policies": policies, "queue": queueing, "eviction": eviction}
+PARTS = {"policies": policies, "queue": queueing, "eviction": eviction, "stack": stack}
 POLICIES = [OURS, *policies.BASELINES]
 
 
@@ -40,8 +41,8 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"--settings matches none. {known}")
     if options.runs < 1 or not 0 < options.share <= 1 or (options.jobs is not None and options.jobs < 1):
         parser.error("--runs and --jobs must be at least 1, and --share above 0 and at most 1")
-    if not (TRACES / "mooncake").is_dir() or not (TRACES / "agent-sessions").is_dir():
-        parser.error(f"mooncake/ and agent-sessions/ are not both in {TRACES}; set RADIXLIB_TRACES to their parent")
+    if missing := [name for name in ("mooncake", AGENTS, LONGER_AGENTS) if not (TRACES / name).is_dir()]:
+        parser.error(f"{TRACES} has no folder {' or '.join(missing)}; set RADIXLIB_TRACES to the traces' parent")
     return options
 
 
@@ -64,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             print()
             goals += more
             if options.is_whole:
-                report.save(f"decisions_{name}.md", f"{runner.method}\n\n{tables}")
+                report.save(f"decisions_{name}.md", tables)
     if goals:
         print(report.table(["Goal", "Measured", "Bound", "Met"], map(verdict, goals)))
     if not options.is_whole:

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 
 from benchmarks.fleet.decisions.runner import Case, Goal, Runner
-from benchmarks.fleet.decisions.settings import HARDWARE, Setting
+from benchmarks.fleet.decisions.settings import PRESET_CAPACITY, Setting
 from benchmarks.harness import report
-from radixlib.replay import Hardware
 
 SMALL_CHAT = Setting("chat", 1, 250_000)
-PRESET_CHAT = Setting("chat", 1, Hardware.load(HARDWARE).capacity)
+PRESET_CHAT = Setting("chat", 1, PRESET_CAPACITY)
 SETTINGS = [
     SMALL_CHAT,
     PRESET_CHAT,
@@ -37,4 +36,4 @@ def compare(settings: Sequence[Setting], runner: Runner) -> tuple[str, list[Goal
             plain, ours, name = scores[0], scores[-1], f"{setting.name}: `adaptive` with events over plain LRU"
             goals.append(Goal(f"{name}, hit rate", ours.hit_rate / plain.hit_rate, PRESET_GOAL, at_least=True))
             goals.append(Goal(f"{name}, first token", ours.ttft_mean / plain.ttft_mean, 1))
-    return str(table), goals
+    return f"{runner.method}\n\n{table}", goals

@@ -11,6 +11,7 @@ BASELINES = ["cache_aware", "load_balanced_cache_aware", "kv_cost", TUNED, "lmet
 # `kv_cost_tuned` takes the best of these in each setting.
 WEIGHTED = ["kv_cost", *(f"kv_cost:prefill_load_scale={weight}" for weight in (4, 16, 64, 256, 1024))]
 TPOT_GOAL = 1.05  # times the best of the baselines
+LEVEL = 1.01  # times the best of the baselines' first tokens, in each setting
 HEADINGS = {TUNED: "`kv_cost`, best weight", "lmetric": "LMetric"}
 MIXED = "mixed speeds"
 
@@ -58,17 +59,20 @@ def goals_of(group: str, scores: dict[str, Score]) -> Iterator[Goal]:
 def compare(settings: Sequence[Setting], runner: Runner, policies: Sequence[str]) -> tuple[str, list[Goal]]:
     table = report.LiveTable(["First token (s) / per token (ms)", *map(heading, policies)])
     by_group: dict[str, list[dict[str, Score]]] = {}
+    goals: list[Goal] = []
     for setting in settings:
         scores = scores_in(setting, policies, runner)
         by_group.setdefault(group_of(setting), []).append(scores)
         table.add([setting.name, *cells_of(scores)])
+        if OURS in scores and (others := [scores[policy] for policy in BASELINES if policy in scores]):
+            ratio = scores[OURS].ttft_mean / min(others).ttft_mean
+            goals.append(Goal(f"{setting.name}: first token over the best baseline's", ratio, LEVEL))
 
-    goals: list[Goal] = []
     for group, rows in by_group.items():
         scores = {policy: average(row[policy] for row in rows) for policy in policies}
         table.add([f"**{group}, geometric mean**", *cells_of(scores)])
         goals += goals_of(group, scores) if OURS in policies else ()
-    return str(table), goals
+    return f"{runner.method}\n\n{table}", goals
 
 
 def cells_of(scores: dict[str, Score]) -> list[str]:

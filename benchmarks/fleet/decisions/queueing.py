@@ -1,47 +1,53 @@
 """`least_delay` without and with a `RouteQueue`: agents below and past their collapse, and chat and RAG."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from benchmarks.fleet.decisions.runner import Case, Goal, Runner, Score
+from benchmarks.fleet.decisions.runner import Case, Goal, Runner
 from benchmarks.fleet.decisions.settings import Setting
 from benchmarks.harness import report
 
+HARMLESS = 1.04  # times the mean session without the queue
+FIRST_TOKEN_GOAL = 1.05  # times that without the queue, for chat and RAG
+CROWDED = Setting("agents", 1.4, 500_000)
+# Where the agents' contexts outgrow the fleet, the queue must shorten their sessions to this.
+GOALS = {
+    CROWDED: 0.75,
+    Setting("agents", 1.7, 500_000): 0.75,
+    Setting("longer", 0.01, 500_000, workers=4, sessions=60): HARMLESS,
+    Setting("longer", 0.03, 500_000, workers=4, sessions=60): 0.92,
+    Setting("longer", 0.1, 500_000, workers=4, sessions=100): 0.88,
+}
 SETTINGS = [
-    *(Setting("agents", pace, 500_000) for pace in (0.8, 1, 1.1, 1.2, 1.4, 1.7)),
+    Setting("agents", 0.8, 500_000),
+    Setting("agents", 1.1, 500_000),
+    *GOALS,
     Setting("chat", 1.5),
     Setting("chat", 2.2),
     Setting("rag", 1.5, 500_000),
     Setting("rag", 2.2, 500_000),
 ]
-# The point of collapse is the last pace at which, without the queue, the fleet keeps this much of its best hit rate.
-HEALTHY = 0.9
-WELL_PAST = 1.15  # times that pace
+VARIANTS = {"host tier of 1M": {"host_capacity": 1_000_000}, "4 routers": {"routers": 4}}  # of `CROWDED`
 COLUMNS = {
-    "Hit rate": lambda score: f"{score.hit_rate:.1%}",
-    "Mean first token (s)": lambda score: report.figure(score.ttft_mean),
-    "p99 (s)": lambda score: report.figure(score.ttft_p99),
-    "Per token (ms)": lambda score: report.figure(1000 * score.tpot_mean),
-    "Mean session (s)": lambda score: report.figure(score.session_mean),
+    "Hit rate, %": lambda score: f"{100 * score.hit_rate:.0f}",
+    "Mean first token, s": lambda score: report.figure(score.ttft_mean),
+    "p99, s": lambda score: report.figure(score.ttft_p99),
+    "Per token, ms": lambda score: report.figure(1000 * score.tpot_mean),
 }
 
 
-def goals_of(pairs: dict[Setting, list[Score]]) -> Iterator[Goal]:
-    hit_rates = {setting.pace: off.hit_rate for setting, (off, _) in pairs.items() if setting.traffic == "agents"}
-    collapse = max((pace for pace, rate in hit_rates.items() if rate >= HEALTHY * max(hit_rates.values())), default=0)
-    for setting, (off, on) in pairs.items():
-        sessions = on.session_mean / off.session_mean
-        if setting.traffic != "agents":
-            yield Goal(f"{setting.name}: first token over that without the queue", on.ttft_mean / off.ttft_mean, 1.1)
-        elif setting.pace <= collapse:
-            yield Goal(f"{setting.name}, before the collapse: session over that without the queue", sessions, 1.05)
-        elif setting.pace >= WELL_PAST * collapse:
-            yield Goal(f"{setting.name}, past the collapse: session over that without the queue", sessions, 0.7)
-
-
 def compare(settings: Sequence[Setting], runner: Runner) -> tuple[str, list[Goal]]:
-    table = report.LiveTable(["Without → with the queue", *COLUMNS])
-    pairs = {}
-    for setting in settings:
-        pair = pairs[setting] = runner.scores([Case(setting), Case(setting, queue=True)])
-        table.add([setting.name, *(" → ".join(map(show, pair)) for show in COLUMNS.values())])
-    return str(table), list(goals_of(pairs))
+    table = report.LiveTable(["Without→with the queue", *COLUMNS, "Mean session"])
+    rows = [(setting.name, Case(setting), GOALS.get(setting, HARMLESS)) for setting in settings]
+    if CROWDED in settings:
+        rows += [(f"{CROWDED.name}, {name}", Case(CROWDED, **more), HARMLESS) for name, more in VARIANTS.items()]
+    goals = []
+    for name, case, bound in rows:
+        off, on = pair = runner.scores([case, case._replace(queue=True)])
+        sessions = on.session_mean / off.session_mean
+        table.add([name, *("→".join(map(show, pair)) for show in COLUMNS.values()), f"{sessions:.2f}x"])
+        if case.setting.is_agents:
+            goals.append(Goal(f"{name}: session over that without the queue", sessions, bound))
+        else:
+            ratio = on.ttft_mean / off.ttft_mean
+            goals.append(Goal(f"{name}: first token over that without the queue", ratio, FIRST_TOKEN_GOAL))
+    return f"{runner.method}\n\n{table}", goals

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
 from functools import partial
 from statistics import geometric_mean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmarks.fleet.decisions.baselines import LMetric
 from benchmarks.fleet.decisions.settings import Setting, run
 from benchmarks.harness.report import RESULTS
 from radixlib._units import parse_policy
+from radixlib.replay import SimulationResult
 
 OURS = "least_delay"
 PACE_STEP = 0.02  # a busy fleet is chaotic, so each figure is the mean of runs whose paces are this far apart
@@ -23,6 +24,9 @@ class Case(NamedTuple):
     eviction: str = "lru"
     events: bool = False
     queue: bool = False
+    order: str = "fcfs"
+    host_capacity: int = 0
+    routers: int = 1
 
 
 class Score(NamedTuple):
@@ -50,12 +54,17 @@ def average(scores: Iterable[Score]) -> Score:
     return Score(*map(geometric_mean, zip(*scores, strict=True)))
 
 
+def simulate_case(case: Case, **options: Any) -> SimulationResult:
+    options |= case._asdict()
+    options["policy"] = LMetric() if case.policy == "lmetric" else parse_policy(case.policy)
+    return run(**options)
+
+
 def score_of(trial: tuple[Case, int], share: float) -> Score:
     """The first run has the setting's own pace, and the others are ever further from it, on alternate sides."""
-    (setting, policy, eviction, events, queue), number = trial
+    case, number = trial
     pace = 1 + PACE_STEP * ((number + 1) // 2) * (-1) ** number
-    options = {"seed": number, "pace": pace, "share": share, "eviction": eviction, "events": events, "queue": queue}
-    result = run(setting, policy=LMetric() if policy == "lmetric" else parse_policy(policy), **options)
+    result = simulate_case(case, seed=number, pace=pace, share=share)
     return Score(*(getattr(result, name) for name in Score._fields))
 
 
@@ -63,9 +72,9 @@ class Runner:
     """With `reuse`, the baselines keep the scores of earlier runs, which saves most of the time of tuning our rule."""
 
     def __init__(self, pool: Executor, *, runs: int, share: float, reuse: bool) -> None:
-        self._pool = pool
-        self._runs = runs
-        self._share = share
+        self.pool = pool
+        self.runs = runs
+        self.share = share
         self._score_of = partial(score_of, share=share)
         RESULTS.mkdir(parents=True, exist_ok=True)
         BASELINE_SCORES.touch()
@@ -74,19 +83,19 @@ class Runner:
 
     @property
     def method(self) -> str:
-        if self._runs == 1:
+        if self.runs == 1:
             return "Each figure is from one run."
-        return f"Each figure is the geometric mean of {self._runs} runs, at paces {PACE_STEP:.0%} apart."
+        return f"Each figure is the geometric mean of {self.runs} seeds' runs, at paces {PACE_STEP:.0%} apart."
 
     def scores(self, cases: Sequence[Case]) -> list[Score]:
-        trials = {self._key(case, number): (case, number) for number in range(self._runs) for case in cases}
+        trials = {self._key(case, number): (case, number) for number in range(self.runs) for case in cases}
         missing = {key: trial for key, trial in trials.items() if key not in self._known}
-        for key, score in zip(missing, self._pool.map(self._score_of, missing.values()), strict=True):
+        for key, score in zip(missing, self.pool.map(self._score_of, missing.values()), strict=True):
             self._known[key] = score
             if not missing[key][0].policy.startswith(OURS):
                 with BASELINE_SCORES.open("a", encoding="utf-8") as file:
                     print(json.dumps([key, score]), file=file)
-        return [average(self._known[self._key(case, number)] for number in range(self._runs)) for case in cases]
+        return [average(self._known[self._key(case, number)] for number in range(self.runs)) for case in cases]
 
     def _key(self, case: Case, number: int) -> str:
-        return json.dumps([case, number, float(self._share)])
+        return json.dumps([case, number, float(self.share)])

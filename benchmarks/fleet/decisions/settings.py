@@ -4,9 +4,12 @@ from typing import Any, NamedTuple
 
 from benchmarks.harness import traffic
 from radixlib._units import format_count
-from radixlib.replay import SimulationResult, simulate
+from radixlib.replay import Hardware, SimulationResult, simulate
 
 HARDWARE = "llama-70b-h100x4"
+PRESET_CAPACITY = Hardware.load(HARDWARE).capacity
+TRACES = {"chat": traffic.chat, "rag": traffic.rag}
+AGENT_FOLDERS = {"agents": traffic.AGENTS, "longer": traffic.LONGER_AGENTS}
 
 
 class Setting(NamedTuple):
@@ -15,19 +18,28 @@ class Setting(NamedTuple):
     capacity: int = 1_000_000
     workers: int = 8
     kind: str = ""  # "mixed": every other worker has half the speed; "split": half as many again only decode
+    sessions: int = 0  # so many whole sessions of the longer agents, of which `pace` start in a second
 
     @property
     def name(self) -> str:
-        parts = [self.traffic, self.kind, f"{self.workers}x{format_count(self.capacity)}", f"x{self.pace:g}"]
-        return "-".join(filter(None, parts))
+        load = f"{self.sessions}-at-{self.pace:g}" if self.sessions else f"x{self.pace:g}"
+        return "-".join(filter(None, [self.traffic, self.kind, f"{self.workers}x{format_count(self.capacity)}", load]))
+
+    @property
+    def is_agents(self) -> bool:
+        return self.traffic in AGENT_FOLDERS
 
 
 def run(setting: Setting, *, seed: int = 0, pace: float = 1, share: float = 1, **options: Any) -> SimulationResult:
     """One simulation, of the first `share` of the traffic. `options` are those of `simulate`."""
-    if setting.traffic == "agents":
-        trace, speedup = traffic.agents(setting.pace * pace, round(share * traffic.AGENT_RUNS), seed), 1.0
+    pace *= setting.pace
+    if setting.sessions:
+        trace, speedup = traffic.whole_sessions(pace, round(share * setting.sessions), seed), 1.0
+    elif setting.is_agents:
+        runs = round(share * traffic.AGENT_RUNS)
+        trace, speedup = traffic.agents(pace, runs, seed, AGENT_FOLDERS[setting.traffic]), 1.0
     else:
-        trace, speedup = getattr(traffic, setting.traffic)(), setting.pace * pace
+        trace, speedup = traffic.synthetic() if setting.traffic == "synthetic" else TRACES[setting.traffic](seed), pace
         trace = trace if share == 1 else trace[: round(share * len(trace))]
     speeds = (1, 0.5) if setting.kind == "mixed" else (1,)
     workers = [{"url": f"http://{speed}", "metadata": {"simulated_speed": speed}} for speed in speeds]
