@@ -17,7 +17,7 @@ from statistics import median
 from benchmarks.harness import report
 from benchmarks.harness.measure import machine
 from benchmarks.serve.lockstep import Workers, chat_request, finish, next_tokens
-from benchmarks.serve.proxies import NAMES, WITH_EVENTS, Proxy, started
+from benchmarks.serve.proxies import NAMES, WITH_EVENTS, WITH_LOG, Proxy, started
 from benchmarks.serve.publishing import PublishingWorkers
 from tests.support.serve.routers import OURS, SGLANG_ROUTER
 
@@ -32,6 +32,7 @@ BUSY_CHUNK, LONE_CHUNK = f"A chunk among {STREAMS}, µs", "A chunk alone, µs"
 LONG, TINY, MEMORY = "A 13,000-token request, µs", "A tiny request, µs", "An open long stream, kB"
 # The most that passes, as a share of sglang-router's cost, or for memory as it is.
 BOUNDS = {BUSY_CHUNK: 0.7, LONG: 0.7, TINY: 1.4, MEMORY: 40}
+LOGGING, LOGGING_BOUND = "A long request with the log, over one without", 1.1
 
 
 def long_chat(number: int) -> bytes:
@@ -107,6 +108,10 @@ def measure(names: Sequence[str], costs: dict[str, dict[str, list[float]]]) -> N
             each.close()
 
 
+def median_ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:
+    return median(one / other for one, other in zip(ours, theirs, strict=True))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--proxies", nargs="+", choices=NAMES, default=NAMES)
@@ -123,16 +128,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         + [report.figure(median(cost[name])) for cost in costs.values()]
         for name in names
     ]
-    shares = {
-        label: median(ours / theirs for ours, theirs in zip(cost[OURS], cost[SGLANG_ROUTER], strict=True))
-        for label, cost in costs.items()
-    }
+    shares = {label: median_ratio(cost[OURS], cost[SGLANG_ROUTER]) for label, cost in costs.items()}
     rows.append(["Our share of sglang-router's", "", *(f"{share:.2f}" for share in shares.values())])
     text = f"{report.table(['Proxy', 'Tokens a second for a core', *costs], rows)}\n\n{machine()}."
     print(text)
-    judged = shares | {MEMORY: median(costs[MEMORY][OURS])}
-    for label in (missed := [label for label, bound in BOUNDS.items() if judged[label] > bound]):
-        print(f"MISSED: {label}: {judged[label]:.2f} is over {BOUNDS[label]}")
+    judged, bounds = shares | {MEMORY: median(costs[MEMORY][OURS])}, dict(BOUNDS)
+    if WITH_LOG in names:
+        judged[LOGGING], bounds[LOGGING] = median_ratio(costs[LONG][WITH_LOG], costs[LONG][OURS]), LOGGING_BOUND
+        print(f"{LOGGING}: {judged[LOGGING]:.2f}")
+    for label in (missed := [label for label, bound in bounds.items() if judged[label] > bound]):
+        print(f"MISSED: {label}: {judged[label]:.2f} is over {bounds[label]}")
     if names == NAMES:
         report.save("serve_cpu.md", text)
     return int(bool(missed))

@@ -18,8 +18,8 @@ from tests.support.serve.process import free_port
 from tests.support.serve.routers import COMMANDS, OURS, ROOT, SGLANG_ROUTER, SMG, VLLM_ROUTER
 
 NO_RELAY, NGINX = f"{OURS}, no relay", "nginx"
-WITH_EVENTS = f"{OURS}, following events"
-NAMES = [OURS, WITH_EVENTS, NO_RELAY, SGLANG_ROUTER, SMG, VLLM_ROUTER, NGINX]
+WITH_EVENTS, WITH_LOG = f"{OURS}, following events", f"{OURS}, logging requests"
+NAMES = [OURS, WITH_EVENTS, WITH_LOG, NO_RELAY, SGLANG_ROUTER, SMG, VLLM_ROUTER, NGINX]
 NGINX_PROGRAM = os.environ.get("RADIXLIB_NGINX") or str(ROOT / ".venv-nginx/sbin/nginx")
 NGINX_CONFIG = """user {user} {group}; daemon off; master_process off; pid pid; events {{ worker_connections 8192; }}
 http {{
@@ -46,7 +46,8 @@ def command_for(name: str, workers: Workers, port: int, folder: Path) -> list[st
     flags += f"--host 127.0.0.1 --port {port} --log-level error".split()
     flags += ["--health-check-interval-secs", "3600"] if name == VLLM_ROUTER else ["--disable-health-check"]
     if name.startswith(OURS):
-        return [*COMMANDS[OURS], *flags, "--load-monitor-interval", "3600", *["--relay-threads=0"] * (name == NO_RELAY)]
+        flags += {NO_RELAY: ["--relay-threads=0"], WITH_LOG: [f"--request-log={folder}/requests.jsonl"]}.get(name, [])
+        return [*COMMANDS[OURS], *flags, "--load-monitor-interval", "3600"]
     flags += f"--prometheus-host 127.0.0.1 --prometheus-port {free_port()} --worker-startup-check-interval 1".split()
     return [*COMMANDS[name], *flags, "--policy", "cache_aware"]
 
@@ -87,7 +88,8 @@ def started(name: str, workers: Workers) -> Iterator[Proxy]:
     with TemporaryDirectory() as folder:
         port = free_port()
         command = command_for(name, workers, port, Path(folder))
-        process = subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL, start_new_session=True)
+        env = os.environ | {"XDG_STATE_HOME": folder}  # for the log's secret
+        process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=subprocess.DEVNULL, start_new_session=True)
         try:
             proxy, end = Proxy(name, process.pid, port, workers), time.monotonic() + PATIENCE
             while not proxy.passes_a_chat():

@@ -27,7 +27,10 @@ def json_reply(document: object) -> Reply:
 
 def header(headers: Headers, lower_name: str) -> str:
     """The first of that name, or ""."""
-    return next((value for name, value in headers if name.lower() == lower_name), "")
+    for name, value in headers:
+        if name.lower() == lower_name:
+            return value
+    return ""
 
 
 class HttpError(Exception):

@@ -53,8 +53,9 @@ class Server:
             started.push_async_callback(self._page_client.close)
             started.push_async_callback(self.roster.close)
             if options.request_log is not None:
-                log = self._handler.log = RequestLog(options.request_log)
+                log = self._handler.ledger.log = RequestLog(options.request_log)
                 started.push_async_callback(asyncio.to_thread, log.file.close)
+                started.callback(self._handler.ledger.settle)
                 text = "Lines that the request log had no room for."
                 self._handler.metrics.add_reading("request_log_dropped_total", text, lambda: log.file.dropped)
             self.set_workers(self.router.workers)

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from radixlib.serve._delay import Delay
 from radixlib.serve._http import workers
 from tests.support.serve.mocks import WORDS, Engine, in_fleet, until
 
@@ -28,7 +29,7 @@ async def test_one_connection_carries_streams_whole_answers_and_errors_until_it_
     await fleet.start()
     for engine.fault, status in [(None, 200), (400, 400), (None, 200)]:
         assert (await fleet.post("/generate", {"text": "hi"}))[0] == status
-    monkeypatch.setattr(workers, "IDLE_SECONDS", 0.01)
+    fleet.server._connections.idling = Delay(0.01)
     assert await fleet.chat() == WORDS
     (transport,) = set(engine.transports)
     await until(transport.is_closing)

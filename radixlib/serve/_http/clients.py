@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import ssl
+import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import suppress
 from typing import Any
@@ -46,8 +47,8 @@ class HttpClient:
 
     async def read_body(self, limit: int, holding: Holding) -> bytes:
         request = self._request
-        if (request.content_length or 0) <= limit:
-            holding.check(request.content_length or 0)  # it counts only as it comes, or stalled uploads would fill all
+        if (length := request.content_length or 0) <= limit:
+            holding.check(length)  # it counts only as it comes, or stalled uploads would fill all
             if request.headers.get("Expect", "").lower() == "100-continue" and request.transport is not None:
                 request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             try:
@@ -62,12 +63,11 @@ class HttpClient:
 
     async def _read_beyond(self, limit: int, holding: Holding) -> bytes:
         """All of it, or a little more than `limit`."""
-        content, parts, size, loop = self._request.content, [], 0, asyncio.get_running_loop()
-        started = loop.time()
+        content, parts, size, started = self._request.content, [], 0, time.monotonic()
         while size <= limit and not content.at_eof():
             if not (part := content.read_nowait()):
-                due = min(started + size / UPLOAD_BYTES_A_SECOND, loop.time()) + UPLOAD_SECONDS
-                async with asyncio.timeout_at(due):
+                behind = max(0, time.monotonic() - started - size / UPLOAD_BYTES_A_SECOND)
+                async with asyncio.timeout(UPLOAD_SECONDS - behind):
                     part = await content.readany()
             parts.append(part)
             size += len(part)

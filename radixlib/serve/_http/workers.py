@@ -14,6 +14,7 @@ from typing import cast
 from yarl import URL
 
 from radixlib.gateway import forwardable_headers
+from radixlib.serve._delay import Delay
 from radixlib.serve._http.answers import AnswerParser, BadAnswerError
 from radixlib.serve._http.relay import Loan, Relay
 from radixlib.serve._messages import Headers, WorkerConnectionError
@@ -33,12 +34,12 @@ class Connection(asyncio.Protocol):
     _transport: asyncio.Transport
     _answer: AnswerParser
 
-    def __init__(self, url: URL, idle: "Idle", relay: Relay | None) -> None:
+    def __init__(self, url: URL, idle: "Idle", pool: "Connections") -> None:
         self._prefix, self._host, self._idle = url.raw_path.rstrip("/"), url.raw_authority, idle
-        self._relay = None if url.scheme == "https" else relay
+        self._pool, self._relay = pool, None if url.scheme == "https" else pool.relay
         self._loop = asyncio.get_running_loop()
         self._retires_at = time.monotonic() + LIFETIME_SECONDS
-        self._expiry: asyncio.TimerHandle | None = None
+        self._expiry: Delay | None = None
         self._waiter: asyncio.Future[None] | None = None
         self._error: Exception | None = None
         self._is_asked = self._is_released = False
@@ -95,16 +96,16 @@ class Connection(asyncio.Protocol):
         if self._answer.is_whole or self._error is not None:
             self._become_idle()
         else:
-            self._expire_in(LINGER_SECONDS)
+            self._expire_after(self._pool.lingering)
 
     def abort(self) -> None:
         self._idle.pop(self, None)
-        self._expire_in(None)
+        self._expire_after(None)
         self._transport.abort()
 
     def claim(self) -> bool:
         """Whether a connection that was idle can take a request."""
-        self._expire_in(None)
+        self._expire_after(None)
         return not (self._transport.is_closing() or time.monotonic() > self._retires_at)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -182,14 +183,16 @@ class Connection(asyncio.Protocol):
         is_clean = answer.is_whole and answer.allows_another and not answer.pieces and self._error is None
         if is_clean and not self._transport.get_write_buffer_size():
             self._idle[self], self._unread_bytes = None, 0
-            self._expire_in(IDLE_SECONDS)
+            self._expire_after(self._pool.idling)
         else:
             self.abort()
 
-    def _expire_in(self, seconds: float | None) -> None:
+    def _expire_after(self, delay: Delay | None) -> None:
         if self._expiry is not None:
-            self._expiry.cancel()
-        self._expiry = None if seconds is None else self._loop.call_later(seconds, self.abort)
+            self._expiry.cancel(self.abort)
+        self._expiry = delay
+        if delay is not None:
+            delay.start(self.abort)
 
 
 Idle = dict[Connection, None]  # the latest last
@@ -200,6 +203,7 @@ class Connections:
         self._connect_seconds = connect_seconds
         self._idle: defaultdict[str, Idle] = defaultdict(dict)
         self.relay: Relay | None = None
+        self.lingering, self.idling = Delay(LINGER_SECONDS), Delay(IDLE_SECONDS)
 
     async def connect(self, base_url: str) -> Connection:
         idle = self._idle[base_url]
@@ -212,7 +216,7 @@ class Connections:
         try:
             async with asyncio.timeout(self._connect_seconds):
                 _, connection = await loop.create_connection(
-                    lambda: Connection(url, idle, self.relay),
+                    lambda: Connection(url, idle, self),
                     url.raw_host or "",
                     url.port or 0,
                     ssl=tls_for(url.scheme),

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 from radixlib import Worker
 from radixlib.gateway import AnswerWatcher
 from radixlib.gateway.verdicts import Verdict
+from radixlib.serve._delay import Delay
 from radixlib.serve._messages import EVENT_STREAM, Headers, HttpError, Reply, WorkerConnectionError, header
 from radixlib.serve._requests.call import Call
 from radixlib.serve._requests.failures import AttemptError, check_first_events, refusal
@@ -29,6 +30,7 @@ class Upstream(NamedTuple):
     connections: WorkerConnections
     monitors: Mapping[str, Monitor]  # by engine
     options: Options
+    first_check: Delay  # of an answer, after the token timeout
 
 
 class Answer:
@@ -59,15 +61,18 @@ class Answer:
         self._loop = asyncio.get_running_loop()
         self._chunk_due = math.inf  # the time by which the first token, or the next chunk, must come
         self._may_be_silent = not call.is_streamed  # until its whole answer is ready
-        self._watchdog: asyncio.TimerHandle | None = None
+        self._first_check, self._is_connected = upstream.first_check, False
+        self._watchdog: asyncio.TimerHandle | None = None  # for later checks
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._watchdog is None:  # it never had a connection
+        if not self._is_connected:
             return
-        self._watchdog.cancel()
+        self._first_check.cancel(self._watch)
+        if self._watchdog is not None:
+            self._watchdog.cancel()
         if self.is_complete:
             self._connection.release()
         else:
@@ -84,8 +89,8 @@ class Answer:
         self.call.parsed = None
         try:
             self._connection = await self._connections.connect(self.worker.base_url)
-            self._chunk_due = self._loop.time() + self._timeout
-            self._watch()
+            self._is_connected, self._chunk_due = True, self._loop.time() + self._timeout
+            self._first_check.start(self._watch)
             if self._loop.time() > self.send_by:
                 raise AttemptError(self.worker, Verdict.UNREACHABLE, "it took too long to connect")
             waiting.add(self._time_out)

@@ -7,15 +7,17 @@ from collections.abc import Callable
 from functools import partial
 
 from radixlib import FairShare, Route, Router
+from radixlib.serve._delay import Delay, Timeout
 from radixlib.serve._messages import HttpError, Reply
+from radixlib.serve._requests import keep_alive
 from radixlib.serve._requests.attempt import Answer, Upstream
 from radixlib.serve._requests.call import ID_HEADER, Call, id_of, read_call
 from radixlib.serve._requests.cors import Cors
 from radixlib.serve._requests.demand import Demand
 from radixlib.serve._requests.failures import AttemptError, as_event, most_telling_reply
 from radixlib.serve._requests.handover import HandOver
-from radixlib.serve._requests.keep_alive import KeepAlive
 from radixlib.serve._requests.keys import Keys
+from radixlib.serve._requests.ledger import Ledger
 from radixlib.serve._requests.memory import Holding
 from radixlib.serve._requests.metrics import Metrics
 from radixlib.serve._requests.placement import Placer
@@ -40,9 +42,10 @@ class Handler:
         self._router, self._options, self.keys = router, options, keys
         self.placer = Placer(router, roster, options)
         self.line = self.placer.line
-        self.log: RequestLog | None = None
         self._cors = Cors(options.cors_allowed_origins)
-        self._upstream = Upstream(connections, roster.monitors, options)
+        self._keep_alive = partial(keep_alive.KeepAlive, first_comment=Delay(keep_alive.INTERVAL))
+        self._longest_request = Delay(options.request_timeout_secs)
+        self._upstream = Upstream(connections, roster.monitors, options, Delay(options.token_timeout_secs))
         self._open, self._budget = FairShare(options.max_open_requests), FairShare(options.max_buffered_size)
         self._drained: asyncio.Event | None = None  # made when draining starts
         self.metrics = metrics = Metrics(router)
@@ -51,7 +54,8 @@ class Handler:
         metrics.add_reading("buffered_bytes", "Of bodies and answers that are held.", lambda: self._budget.used)
         metrics.add_reading("kv_event_losses_total", "Gaps that no replay filled.", roster.subscriptions.count_losses)
         metrics.registry.register(Demand(router, options.selectors, lambda: self.placer.waiting))
-        self.pages = StatusPages(router, roster, metrics)
+        self.ledger = Ledger(metrics)
+        self.pages = StatusPages(router, roster, self._metrics_page)
 
     @property
     def in_flight(self) -> int:
@@ -76,9 +80,7 @@ class Handler:
             if is_counted:
                 logger.debug("request %s ended with status %d", record.id, record.status)
                 record.duration = time.monotonic() - record.arrived
-                self.metrics.note_end(record)
-                if self.log is not None:
-                    self.log.write(record)
+                self.ledger.add(record)
 
     def drain(self) -> asyncio.Event:
         """Take no more requests. The event is set once those that are open have ended."""
@@ -86,6 +88,10 @@ class Handler:
         if not self.in_flight:
             self._drained.set()
         return self._drained
+
+    async def _metrics_page(self) -> Reply:
+        self.ledger.settle()
+        return await self.metrics.page()
 
     async def _admit(self, client: Client, record: Record) -> int:
         """Checks who sent it and that there is room, and bounds its time. Returns the status that it ended with."""
@@ -98,10 +104,10 @@ class Handler:
         self._open.add(tenant)  # until its client has the whole answer
         holding = Holding(self._budget, tenant)
         try:
-            async with asyncio.timeout(options.request_timeout_secs):
+            with Timeout(self._longest_request):
                 call = await read_call(client, record, holding, options, self._router.chars_per_token)
                 record.is_streamed = call.is_streamed
-                stop_keep_alive = KeepAlive(client).stop if call.is_streamed else lambda: None
+                stop_keep_alive = self._keep_alive(client).stop if call.is_streamed else lambda: None
                 try:
                     reply = await self._attempt(call, client, stop_keep_alive)
                 finally:
@@ -125,8 +131,8 @@ class Handler:
         """Tries workers until one answers. Returns the reply to send, or None once it has been sent."""
         route: Route | None = await self.placer.first_route(call)
         failures: list[AttemptError] = []
-        if self.log is not None:
-            describe_for_log(call, self.log)
+        if self.ledger.log is not None:
+            describe_for_log(call, self.ledger.log)
         while route is not None:
             call.record.route, call.record.attempts = route, len(failures) + 1
             if logger.isEnabledFor(logging.DEBUG):

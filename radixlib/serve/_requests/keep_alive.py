@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import suppress
 
+from radixlib.serve._delay import Delay
 from radixlib.serve._messages import EVENT_STREAM
 from radixlib.serve._requests.wire import Client
 
@@ -13,17 +14,18 @@ COMMENT = b": keep-alive\n\n"
 class KeepAlive:
     """Starts the client's stream, and sends comments until `stop`. They commit nothing, so a retry is still unseen."""
 
-    def __init__(self, client: Client) -> None:
-        self._client = client
-        self._pending: asyncio.TimerHandle | asyncio.Task[None] = asyncio.get_running_loop().call_later(
-            INTERVAL, self._begin
-        )
+    def __init__(self, client: Client, first_comment: Delay) -> None:
+        self._client, self._first_comment = client, first_comment
+        self._sending: asyncio.Task[None] | None = None
+        first_comment.start(self._begin)
 
     def stop(self) -> None:
-        self._pending.cancel()
+        self._first_comment.cancel(self._begin)
+        if self._sending is not None:
+            self._sending.cancel()
 
     def _begin(self) -> None:
-        self._pending = asyncio.create_task(self._send())
+        self._sending = asyncio.create_task(self._send())
 
     async def _send(self) -> None:
         with suppress(ConnectionError):

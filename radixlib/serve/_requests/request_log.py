@@ -1,12 +1,13 @@
 """`--request-log`: a line for each request, with no text of it. docs/formats.md describes the format."""
 
-import base64
 import hashlib
 import os
 import secrets
 import tempfile
 import time
+from collections.abc import Iterable
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 import msgspec
@@ -20,6 +21,7 @@ from radixlib.serve._requests.record import Record
 VERSION = 1
 SECRET_VARIABLE = "RADIXLIB_LOG_SECRET"
 LEAST_SECRET_LENGTH = 16
+MAX_REMEMBERED_SCOPE = 512  # characters
 # An engine's own word could be any text, such as the stop string that a client chose.
 STOP_REASONS = frozenset(
     """stop length tool_calls function_call content_filter abort error end_turn tool_use max_tokens stop_sequence
@@ -56,22 +58,29 @@ class Line(msgspec.Struct, omit_defaults=True):
     characters: int | None = None
     block_size: int | None = None
     secret_id: str | None = None
-    blocks: str | None = None
+    blocks: bytes | None = None  # in base64
 
 
 class RequestLog:
     def __init__(self, path: str) -> None:
         self._secret = hashlib.sha256(read_secret()).digest()
         self._block_ids, self._secret_id = BlockIds(self._secret), self._digest(["secret"])[:4].hex()
+        self._remembered_digest = lru_cache(maxsize=1024)(self._digest)
         self.file = LogFile(path, note_of_loss=lambda count: b'{"radixlib_log":%d,"dropped":%d}\n' % (VERSION, count))
 
     def describe(self, prompt: str | Tokens, scope: object) -> tuple[int | None, bytes]:
         """For `Record.prompt`. Prompts share KV only within a `scope`."""
-        ids = self._block_ids.of(prompt, int.from_bytes(self._digest(scope)))
+        name = ascii(scope)
+        digest = self._remembered_digest(name) if len(name) <= MAX_REMEMBERED_SCOPE else self._digest(name)
+        ids = self._block_ids.of(prompt, int.from_bytes(digest))
         return len(prompt) if isinstance(prompt, str) else None, ids
 
-    def write(self, record: Record) -> None:
-        began = round(time.time() - record.duration, 6)
+    def write(self, records: Iterable[Record]) -> None:
+        epoch = time.time() - time.monotonic()
+        for record in records:
+            self.file.add(msgspec.json.encode(self._line_of(record, round(epoch + record.arrived, 6))) + b"\n")
+
+    def _line_of(self, record: Record, began: float) -> Line:
         line = Line(
             VERSION, began, record.id, record.path, record.status, round(record.duration, 6), record.attempts,
             record.is_streamed, record.tenant or None, record.model,
@@ -90,9 +99,9 @@ class RequestLog:
         line.session, line.response = self._name(record.session), self._name(record.response_id)
         line.previous_response = self._name(record.previous_response_id)
         if record.prompt is not None:
-            line.characters, line.blocks = record.prompt[0], base64.b64encode(record.prompt[1]).decode()
+            line.characters, line.blocks = record.prompt
             line.block_size, line.secret_id = BLOCK_TOKENS, self._secret_id
-        self.file.add(msgspec.json.encode(line) + b"\n")
+        return line
 
     def _name(self, name: str | None) -> str | None:
         return name and self._digest(name).hex()

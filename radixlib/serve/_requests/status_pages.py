@@ -1,13 +1,12 @@
 """The routes that the server answers itself."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from radixlib import Router
 from radixlib.serve._messages import HttpError, Reply, json_reply
 from radixlib.serve._requests.keys import OPERATOR, Keys
-from radixlib.serve._requests.metrics import Metrics
 from radixlib.serve._requests.routes import PATHS
 from radixlib.serve._requests.wire import Client
 from radixlib.serve._workers.roster import Roster, can_answer
@@ -16,8 +15,8 @@ PROBES = ("/liveness", "/readiness", "/health")  # each asks more than the one b
 
 
 class StatusPages:
-    def __init__(self, router: Router, roster: Roster, metrics: Metrics) -> None:
-        self._router, self._roster, self._metrics = router, roster, metrics
+    def __init__(self, router: Router, roster: Roster, metrics_page: Callable[[], Awaitable[Reply]]) -> None:
+        self._router, self._roster, self._metrics_page = router, roster, metrics_page
         self.knows_workers: Callable[[], bool] = lambda: True
 
     async def page_for(self, client: Client, keys: Keys, *, is_draining: bool) -> Reply:
@@ -31,7 +30,7 @@ class StatusPages:
         if keys.tenant_of(client.headers) != OPERATOR and path in ("/metrics", "/workers"):
             raise HttpError(403, f"{path} tells of all tenants, so it needs the server's --api-key")
         if path == "/metrics":
-            return await self._metrics.page()
+            return await self._metrics_page()
         if path == "/workers":
             return json_reply({"workers": self._describe_workers()})
         cards = self._roster.catalog.cards
@@ -65,4 +64,4 @@ class StatusPages:
         """On the port that has only the metrics."""
         is_scrape = client.path == "/metrics" and client.method in ("GET", "HEAD")
         refusal = HttpError(404, "only GET /metrics is served on this port")
-        await client.send(await self._metrics.page() if is_scrape else refusal.reply())
+        await client.send(await self._metrics_page() if is_scrape else refusal.reply())

@@ -76,15 +76,19 @@ class Catalog:
         silent = {one.worker.base_url for one in listings if one.is_known and not one.models and not one.bases}
         self.nameless = silent if self.cards else set()  # the engines that no request can ask for
         self._choose = lru_cache(maxsize=1024)(self._choose_afresh)
+        self._resolve_listed = lru_cache(maxsize=1024)(self._resolve)
 
     def resolve(self, body: Mapping[str, Any], path: str) -> Choice:
         """Raises `HttpError` if no worker is sure to answer with the model and the adapters that `body` names."""
         self._require_workers()
-        given = body.get("model") or None
+        given, lora_path = body.get("model") or None, body.get("lora_path")
         if not isinstance(given, str | None):
             raise HttpError(400, "bad request body: model must be a string")
+        is_listed = given in self.cards and lora_path is None  # so no client's own text is kept
+        return (self._resolve_listed if is_listed else self._resolve)(given, lora_path, path)
+
+    def _resolve(self, given: str | None, lora_path: Any, path: str) -> Choice:
         name = self._aliases.get(given, given) if given is not None else None
-        lora_path = body.get("lora_path")
         adapters = [str(one) for one in (lora_path if isinstance(lora_path, list) else [lora_path]) if one]
         if name in self._adapters:
             adapters = []

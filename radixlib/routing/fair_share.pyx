@@ -1,53 +1,60 @@
 """A limit that tenants share."""
 
-import math
-import threading
-from collections.abc import Hashable
+from math import ceil
+
+cimport cython
+from libc.stdint cimport INT64_MIN
 
 from radixlib._core.arguments import check_int
 
 # Nothing that has begun is cut off for another tenant's sake. So room for that tenant is lent beyond the limit.
-_MOST = 1.5
+cdef double MOST = 1.5
 
 
-class FairShare:
+@cython.final
+cdef class FairShare:
     """Shares `limit` places, or bytes, among tenants. One tenant may take them all while no other wants any.
 
     At the limit, a tenant that holds less than an equal share still gets room, up to one and a half times the limit in
     all. The others get none until the total is under the limit again. So a single tenant never passes the limit.
     """
 
-    def __init__(self, limit: int) -> None:
-        self._limit = check_int(limit, "limit", 1)
-        self._used = 0
-        self._held: dict[Hashable, int] = {}
-        self._lock = threading.Lock()
+    cdef object _limit
+    cdef object _used
+    cdef dict _held  # by tenant
 
-    def __repr__(self) -> str:
+    def __cinit__(self, limit):
+        self._limit, self._used, self._held = check_int(limit, "limit", 1), 0, {}
+
+    def __repr__(self):
         return f"<FairShare: {self._used:,} of {self._limit:,} held by {len(self._held):,} tenant(s)>"
 
     @property
-    def limit(self) -> int:
+    def limit(self):
         """As it was given."""
         return self._limit
 
     @property
-    def used(self) -> int:
+    def used(self):
         """What all tenants hold together."""
         return self._used
 
-    def has_room(self, tenant: Hashable, amount: int = 1) -> bool:
+    def has_room(self, tenant, amount=1):
         """Whether the tenant may take so much more now."""
-        if (total := self._used + amount) <= self._limit:
-            return True
-        held = self._held.get(tenant, 0)
-        share = max(self._limit // (len(self._held) + (not held)), 1)
-        return held + amount <= share and total <= math.ceil(_MOST * self._limit)
+        with cython.critical_section(self):
+            total = self._used + amount
+            if total <= self._limit:
+                return True
+            held = self._held.get(tenant, 0)
+            share = max(self._limit // (len(self._held) + (not held)), 1)
+            return held + amount <= share and total <= ceil(MOST * self._limit)
 
-    def add(self, tenant: Hashable, amount: int = 1) -> None:
+    def add(self, tenant, amount=1):
         """Count so much more as the tenant's, with room or without. A negative `amount` gives some back."""
-        with self._lock:
-            if (held := self._held.get(tenant, 0) + check_int(amount, "amount", -(2**63))) < 0:
+        amount = check_int(amount, "amount", INT64_MIN)
+        with cython.critical_section(self):
+            held = self._held.get(tenant, 0) + amount
+            if held < 0:
                 raise ValueError(f"the tenant holds {held - amount:,}, and cannot give back {-amount:,}")
             self._used += amount
             self._held[tenant] = held
