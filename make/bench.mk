@@ -30,7 +30,7 @@ bench: build $(VENV)/.extra-dev ## single calls, with pytest-benchmark
 	$(BIN)/python -m pytest benchmarks --benchmark-columns=median,iqr,rounds --benchmark-max-time=0.25
 
 bench-peers: build peers ## the cache, the router and the simulator beside their peers
-	$(PEERS)/bin/python -m benchmarks.peers $(PICKED_ROWS)
+	$(PEERS)/bin/python -m benchmarks.harness.beside_peers $(PICKED_ROWS)
 
 bench-scale: build ## huge trees, prompts and fleets
 	$(BIN)/python -m benchmarks.limits.scale $(PICKED_ROWS)

@@ -56,7 +56,7 @@ $(VENV)-python3.12/bin/python:
 test-lowest: $(VENV)/.installed | $(filter $(VENV)-%,$(LOWEST_PYTHON)) ## the tests on Python 3.12 with the lowest versions allowed
 	$(LOWEST_PYTHON) -m venv --without-pip $(LOWEST)/.venv
 	cd $(LOWEST) && rm -rf tests docs
-	tar --create --exclude '*.so' --exclude __pycache__ radixlib tests docs benchmarks setup.py pyproject.toml *.md \
+	tar --create --exclude '*.so' --exclude __pycache__ radixlib tests docs benchmarks make setup.py pyproject.toml *.md \
 		| tar --extract --directory $(LOWEST)
 	$(call LOWEST_INSTALL,build)
 	cd $(LOWEST) && CFLAGS=-O1 .venv/bin/python setup.py --quiet build_ext --inplace

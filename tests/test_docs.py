@@ -31,3 +31,11 @@ def test_the_manual_stays_short_enough_to_read_once():
     manual = [page for page in PAGES if page.name != "CHANGELOG.md"]
     assert len(manual) <= 20
     assert sum(len(page.read_text(encoding="utf-8").split()) for page in manual) <= 36_000
+
+
+def test_the_modules_that_make_and_the_manual_run_exist():
+    text = "".join(path.read_text(encoding="utf-8") for path in [*PAGES, *ROOT.glob("make/*.mk")])
+    modules = set(re.findall(r"-m ((?:benchmarks|tests|docs)\.[\w.]+)", text))
+    assert len(modules) > 15
+    for path in (ROOT / module.replace(".", "/") for module in modules):
+        assert path.with_suffix(".py").exists() or (path / "__main__.py").exists()

@@ -131,3 +131,4 @@ ROWS = [
     memory_row(1, AtMost(9, 6)),
     memory_row(16, AtMost(5, 4.3)),
 ]
+UNPUBLISHED = {"cycle-p1-int64", "cycle-p16-int64", "cycle-p1-default", "floor-p1", "floor-p16", "bytes-p1"}

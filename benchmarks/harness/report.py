@@ -33,8 +33,9 @@ class LiveTable:
         self._rows: list[Sequence[str]] = []
         print(table(header, []), flush=True)
 
-    def add(self, cells: Sequence[str]) -> None:
-        self._rows.append(cells[: len(self._header)])
+    def add(self, cells: Sequence[str], *, is_published: bool = True) -> None:
+        if is_published:
+            self._rows.append(cells[: len(self._header)])
         print(_line(cells), flush=True)
 
     def __str__(self) -> str:

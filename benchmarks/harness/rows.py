@@ -179,6 +179,7 @@ def _compare_in_new_process(module: str, row: Row, rounds: int) -> Result | None
 
 
 # The manual gets the first five. A table whose module names its `WORK` also publishes that column, under that name.
+# The rows that it lists as `UNPUBLISHED` are only printed.
 HEADER = ("Work", "Against", "radixlib", "Other", "Result", "Work done", "p50, p99", "Must, aim", "Meets")
 
 
@@ -203,7 +204,7 @@ def _run_table(module: str, rows: Sequence[Row], rounds: int, conditions: str) -
     table, records, failed = report.LiveTable(header, unpublished=3 if work else 4), [], []
     for row in rows:
         result = _compare_in_new_process(module, row, rounds)
-        table.add(_cells(row, result))
+        table.add(_cells(row, result), is_published=row.name not in getattr(source, "UNPUBLISHED", ()))
         if result is None or row.goal.verdict(result.score) == "MISSED":
             failed.append(row.name)
         if result is not None:

@@ -69,3 +69,4 @@ ROWS = [
         Within(2, 1.3),
     ),
 ]
+UNPUBLISHED = {"route-int64", "route-both-arrays"}

@@ -32,13 +32,12 @@ import numpy as np
 from aiohttp import web
 
 from benchmarks.harness import report
-from benchmarks.harness.measure import machine
 from benchmarks.harness.workloads import TRACES
 from radixlib import CacheManager
 from radixlib._units import format_count
 from radixlib.replay import Trace, read_trace
 from tests.support.serve.mocks import Engine, event
-from tests.support.serve.routers import COMMANDS, OURS, SGLANG_ROUTER, RouterProcess, running, sglang_pages
+from tests.support.serve.routers import COMMANDS, OURS, SMG, VLLM_ROUTER, RouterProcess, running, sglang_pages
 
 PREFILL_RATE, DECODE_RATE = 10_000, 50  # tokens a second
 CHARS_PER_TOKEN = 4
@@ -66,7 +65,6 @@ class Score(NamedTuple):
     mean: float
     p99: float
     hit_rate: float
-    cpu: float  # seconds a request, polls included
 
 
 @dataclass(eq=False)
@@ -160,15 +158,13 @@ class Replay:
             self.at(second, self.wait_for_polls)
         for index, time in enumerate(self.times):
             self.at(float(time), self.send, router, index)
-        cpu = router.cpu_seconds()
         while self.due:
             self.now, _, step, arguments = heapq.heappop(self.due)
             self.clock[0] = self.now
             async with asyncio.timeout(120):
                 await step(*arguments)
         hit_rate = 1 - sum(worker.prefilled for worker in self.workers) / self.trace.input_lengths.sum()
-        cpu = (router.cpu_seconds() - cpu) / len(self.trace)
-        return Score(float(np.mean(self.waits)), float(np.quantile(self.waits, 0.99)), float(hit_rate), cpu)
+        return Score(float(np.mean(self.waits)), float(np.quantile(self.waits, 0.99)), float(hit_rate))
 
     async def wait_for_polls(self) -> None:
         for worker in self.workers:
@@ -220,7 +216,7 @@ def load_trace(name: str, requests: int) -> Trace:
 
 
 async def measure(name: str, setting: Setting, options: argparse.Namespace, starting: asyncio.Lock) -> Score:
-    polls = name != SGLANG_ROUTER and not options.no_polls  # its `cache_aware` reads no loads
+    polls = name in (OURS, SMG) and not options.no_polls  # the others' `cache_aware` reads no loads
     async with AsyncExitStack() as stack:
         file = stack.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
         file.truncate(8)
@@ -229,8 +225,9 @@ async def measure(name: str, setting: Setting, options: argparse.Namespace, star
         )
         for worker in replay.workers:
             stack.push_async_callback((await worker.start()).stop)
-        flags = ["--worker-urls", *(worker.url for worker in replay.workers), "--disable-health-check"]
-        flags += ["--load-monitor-interval", "1"] if polls else ["--disable-load-monitoring"] * (name != SGLANG_ROUTER)
+        flags = ["--worker-urls", *(worker.url for worker in replay.workers)]
+        flags += ["--health-check-interval-secs", "86400"] if name == VLLM_ROUTER else ["--disable-health-check"]
+        flags += ["--load-monitor-interval", "1"] if polls else ["--disable-load-monitoring"] * (name in (OURS, SMG))
         # Timeouts run on the real clock, which may be far ahead of the simulated one.
         flags += ["--request-timeout-secs", "86400", *["--token-timeout-secs", "86400"] * (name == OURS)]
         command = [sys.executable, "-m", "benchmarks.serve.clocked", file.name] if name == OURS else None
@@ -262,26 +259,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     rows = [
         [
             trace,
-            f"{workers} x {format_count(capacity)}",
+            f"{workers}x{format_count(capacity)}",
             f"{load}%",
             *(f"{one.mean:.3f} ({one.p99:.2f})" for one in row),
         ]
         for (trace, workers, capacity, load), *row in zip(settings, *scores.values(), strict=True)
     ]
     overall = {name: Score(*map(geometric_mean, zip(*column, strict=True))) for name, column in scores.items()}
-    summary = [
-        [name, f"{one.hit_rate:.1%}", f"{one.mean:.3f}", f"{one.p99:.2f}", f"{one.cpu * 1e3:.2f}"]
-        for name, one in overall.items()
-    ]
-    text = "\n\n".join(
-        [
-            report.table(["Trace", "Workers", "Load", *scores], rows),
-            report.table(
-                ["Geometric mean", "Hit rate", "Mean (s)", "p99 (s)", "CPU a request, with polls (ms)"], summary
-            ),
-            f"The first {options.requests:,} requests of each trace. {machine()}",
-        ]
-    )
+    rows.append(["Geometric mean", "", "", *(f"{one.mean:.3f} ({one.p99:.2f})" for one in overall.values())])
+    rows.append(["Hit rate", "", "", *(f"{one.hit_rate:.1%}" for one in overall.values())])
+    table = report.table(["Trace", "Workers", "Load", *scores], rows)
+    text = f"{table}\n\nThe first {options.requests:,} requests of each trace."
     print(f"Mean (p99) time to first token, in seconds\n\n{text}")
     ratios = {name: overall[OURS].mean / one.mean for name, one in overall.items() if OURS in overall and name != OURS}
     for name, ratio in ratios.items():

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from pathlib import Path
 
 from radixlib.replay._reading import fields, request_logs
 from radixlib.routing._launch.flags import KNOWN_FLAGS
@@ -61,7 +62,8 @@ TRACES = [
     [{"timestamp": "2025-01-01T00:00:00Z", "body": body, "usage": {"completion_tokens": 3}} for body in BODIES],
     [{"ts": 1.7e12, "prompt_token_ids": list(range(40)), "sampling_params": {"max_tokens": 5}, "cache_salt": "s"}],
 ]
-TRACES += [*writers.SAMPLES.values()]
+REQUEST_LOG = Path(__file__).parents[1] / "released/request-log-1.jsonl"
+TRACES += [*writers.SAMPLES.values(), [*map(json.loads, REQUEST_LOG.read_text("utf-8").splitlines())]]
 TRACE_WORDS = words_in([TRACES, *request_logs.TIME_FIELDS, *request_logs.PROMPT_FIELDS, *fields.SESSION_FIELDS])
 TRACE_WORDS += ["request", "response", "model", "0001-01-01T00:00+23:59", "9999-12-31T23:59-23:59"]
 

@@ -5,7 +5,7 @@ from radixlib.routing._fleet.sticky_keys cimport Assignment
 from radixlib.routing._index.prompts cimport Symbols
 
 
-# The format that docs/formats.md describes. It is stored, so it may be added to and never changed.
+# The format of docs/examples/replica_format.py. It is stored, so it may be added to and never changed.
 # Every batch and record is a multiple of 8 bytes long, so each of these structs is read and written in place.
 
 cdef enum:

@@ -2,13 +2,14 @@
 
 import itertools
 import random
+import runpy
 import struct
 
 import pytest
 
 from radixlib import RadixError, RoutingPolicy, UpdateError
 from radixlib.routing._replicas.wire import with_checksum
-from tests.support.manual import ROOT, samples_of
+from tests.support.manual import ROOT
 from tests.support.routing.fleets import CACHE_AWARE, fleet, loads, matches, pick, tokens, warm
 from tests.support.routing.stored import POLICIES, SAMPLES
 
@@ -19,8 +20,7 @@ PROMPTS = [
     ("a", "A short one!", {}),
     ("c", "語" * 256 + "a" * 256 + "🙂" * 256, {}),
 ]
-MANUAL = {}  # the digests, as its code defines them
-exec(samples_of(ROOT / "docs" / "formats.md")[-1], MANUAL)
+MANUAL = runpy.run_path(str(ROOT / "docs/examples/replica_format.py"))
 digest, WORKER_A = MANUAL["digest"], MANUAL["text_digest"]("a")
 
 
