@@ -37,8 +37,10 @@ from radixlib import CacheManager
 from radixlib._units import format_count
 from radixlib.replay import Trace, read_trace
 from tests.support.serve.mocks import Engine, event
-from tests.support.serve.routers import COMMANDS, OURS, SMG, VLLM_ROUTER, RouterProcess, running, sglang_pages
+from tests.support.serve.routers import OURS, SGLANG_ROUTER, SMG, RouterProcess, running, sglang_pages
 
+# vllm-router is left out: before these mocks it hardly ever follows a prefix, which would flatter us.
+ROUTERS = [OURS, SGLANG_ROUTER, SMG]
 PREFILL_RATE, DECODE_RATE = 10_000, 50  # tokens a second
 CHARS_PER_TOKEN = 4
 GOAL = 0.85  # our mean first token over each gateway's
@@ -216,7 +218,7 @@ def load_trace(name: str, requests: int) -> Trace:
 
 
 async def measure(name: str, setting: Setting, options: argparse.Namespace, starting: asyncio.Lock) -> Score:
-    polls = name in (OURS, SMG) and not options.no_polls  # the others' `cache_aware` reads no loads
+    polls = name != SGLANG_ROUTER and not options.no_polls  # its `cache_aware` reads no loads
     async with AsyncExitStack() as stack:
         file = stack.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
         file.truncate(8)
@@ -225,9 +227,8 @@ async def measure(name: str, setting: Setting, options: argparse.Namespace, star
         )
         for worker in replay.workers:
             stack.push_async_callback((await worker.start()).stop)
-        flags = ["--worker-urls", *(worker.url for worker in replay.workers)]
-        flags += ["--health-check-interval-secs", "86400"] if name == VLLM_ROUTER else ["--disable-health-check"]
-        flags += ["--load-monitor-interval", "1"] if polls else ["--disable-load-monitoring"] * (name in (OURS, SMG))
+        flags = ["--worker-urls", *(worker.url for worker in replay.workers), "--disable-health-check"]
+        flags += ["--load-monitor-interval", "1"] if polls else ["--disable-load-monitoring"] * (name != SGLANG_ROUTER)
         # Timeouts run on the real clock, which may be far ahead of the simulated one.
         flags += ["--request-timeout-secs", "86400", *["--token-timeout-secs", "86400"] * (name == OURS)]
         command = [sys.executable, "-m", "benchmarks.serve.clocked", file.name] if name == OURS else None
@@ -250,7 +251,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--requests", type=int, default=4000, help="from the start of each trace")
     parser.add_argument("--settings", nargs="+", type=int, choices=range(len(SETTINGS)), help="rows, from 0")
-    parser.add_argument("--routers", nargs="+", choices=COMMANDS, default=list(COMMANDS))
+    parser.add_argument("--routers", nargs="+", choices=ROUTERS, default=ROUTERS)
     parser.add_argument("--no-polls", action="store_true", help="no router reads loads; quick, but unfair to smg")
     options = parser.parse_args(argv)
     settings = SETTINGS if options.settings is None else [SETTINGS[row] for row in options.settings]
@@ -274,7 +275,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     ratios = {name: overall[OURS].mean / one.mean for name, one in overall.items() if OURS in overall and name != OURS}
     for name, ratio in ratios.items():
         print(f"Mean over {name}'s: {ratio:.3f}, against a goal of {GOAL}: {'met' if ratio <= GOAL else 'MISSED'}")
-    if options.no_polls or options.routers != list(COMMANDS):
+    if options.no_polls or options.routers != ROUTERS:
         return 0
     report.save("serve_first_token.md", text)
     return int(max(ratios.values()) > GOAL)

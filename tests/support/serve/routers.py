@@ -5,7 +5,6 @@ import logging
 import os
 import subprocess
 import sys
-import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -42,10 +41,6 @@ def sglang_pages(capacity: int = 1_000_000) -> dict[str, Any]:
 class RouterProcess:
     def __init__(self, pid: int, http: aiohttp.ClientSession) -> None:
         self.pid, self.http = pid, http
-
-    def cpu_seconds(self) -> float:
-        """Of all its threads, in the kernel and out."""
-        return time.clock_gettime(~self.pid << 3 | 2)  # what clock_getcpuclockid(3) gives on Linux
 
     def resident_bytes(self) -> int:
         return int(Path(f"/proc/{self.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
