@@ -57,7 +57,8 @@ cdef class BlockIds:
 
 def sip_hash_of(uint64_t key_low, uint64_t key_high, uint64_t first, uint64_t second):
     """For tests."""
-    return sip_hash([key_low, key_high], first, second)
+    cdef uint64_t[2] key = [key_low, key_high]
+    return sip_hash(key, first, second)
 
 
 cdef inline uint64_t of_text(BlockIds ids, int kind, void* text, Py_ssize_t start) noexcept:
