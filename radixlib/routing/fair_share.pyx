@@ -1,5 +1,6 @@
 """A limit that tenants share."""
 
+import threading
 from math import ceil
 
 cimport cython
@@ -22,9 +23,11 @@ cdef class FairShare:
     cdef object _limit
     cdef object _used
     cdef dict _held  # by tenant
+    cdef object _lock  # a critical section would let other threads in while a tenant is hashed
 
     def __cinit__(self, limit):
         self._limit, self._used, self._held = check_int(limit, "limit", 1), 0, {}
+        self._lock = threading.Lock()
 
     def __repr__(self):
         return f"<FairShare: {self._used:,} of {self._limit:,} held by {len(self._held):,} tenant(s)>"
@@ -41,18 +44,17 @@ cdef class FairShare:
 
     def has_room(self, tenant, amount=1):
         """Whether the tenant may take so much more now."""
-        with cython.critical_section(self):
-            total = self._used + amount
-            if total <= self._limit:
-                return True
-            held = self._held.get(tenant, 0)
-            share = max(self._limit // (len(self._held) + (not held)), 1)
-            return held + amount <= share and total <= ceil(MOST * self._limit)
+        total = self._used + amount
+        if total <= self._limit:
+            return True
+        held = self._held.get(tenant, 0)
+        share = max(self._limit // (len(self._held) + (not held)), 1)
+        return held + amount <= share and total <= ceil(MOST * self._limit)
 
     def add(self, tenant, amount=1):
         """Count so much more as the tenant's, with room or without. A negative `amount` gives some back."""
         amount = check_int(amount, "amount", INT64_MIN)
-        with cython.critical_section(self):
+        with self._lock:
             held = self._held.get(tenant, 0) + amount
             if held < 0:
                 raise ValueError(f"the tenant holds {held - amount:,}, and cannot give back {-amount:,}")

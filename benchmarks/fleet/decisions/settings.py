@@ -8,7 +8,7 @@ from radixlib.replay import Hardware, SimulationResult, simulate
 
 HARDWARE = "llama-70b-h100x4"
 PRESET_CAPACITY = Hardware.load(HARDWARE).capacity
-TRACES = {"chat": traffic.chat, "rag": traffic.rag}
+TRACE_FOR_SEED = {"chat": traffic.chat, "rag": traffic.rag, "synthetic": lambda _: traffic.synthetic()}
 AGENT_FOLDERS = {"agents": traffic.AGENTS, "longer": traffic.LONGER_AGENTS}
 
 
@@ -39,7 +39,7 @@ def run(setting: Setting, *, seed: int = 0, pace: float = 1, share: float = 1, *
         runs = round(share * traffic.AGENT_RUNS)
         trace, speedup = traffic.agents(pace, runs, seed, AGENT_FOLDERS[setting.traffic]), 1.0
     else:
-        trace, speedup = traffic.synthetic() if setting.traffic == "synthetic" else TRACES[setting.traffic](seed), pace
+        trace, speedup = TRACE_FOR_SEED[setting.traffic](seed), pace
         trace = trace if share == 1 else trace[: round(share * len(trace))]
     speeds = (1, 0.5) if setting.kind == "mixed" else (1,)
     workers = [{"url": f"http://{speed}", "metadata": {"simulated_speed": speed}} for speed in speeds]

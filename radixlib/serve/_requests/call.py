@@ -126,7 +126,10 @@ def session_of(body: dict[str, Any], headers: Mapping[str, str]) -> str | None:
     """In the order in which vLLM looks for it."""
     extras = body.get("vllm_xargs")
     given = body.get("session_id"), headers.get(SESSION_HEADER), isinstance(extras, dict) and extras.get("session_id")
-    return next((each for each in given if each and isinstance(each, str)), None) if any(given) else None
+    for each in given:
+        if each and isinstance(each, str):
+            return each
+    return None
 
 
 def headers_for_worker(client: Client, options: Options) -> list[tuple[str, str]]:

@@ -16,6 +16,7 @@ from radixlib.serve._requests.cors import Cors
 from radixlib.serve._requests.demand import Demand
 from radixlib.serve._requests.failures import AttemptError, as_event, most_telling_reply
 from radixlib.serve._requests.handover import HandOver
+from radixlib.serve._requests.keep_alive import KeepAlive
 from radixlib.serve._requests.keys import Keys
 from radixlib.serve._requests.ledger import Ledger
 from radixlib.serve._requests.memory import Holding
@@ -43,7 +44,7 @@ class Handler:
         self.placer = Placer(router, roster, options)
         self.line = self.placer.line
         self._cors = Cors(options.cors_allowed_origins)
-        self._keep_alive = partial(keep_alive.KeepAlive, first_comment=Delay(keep_alive.INTERVAL))
+        self._first_comment = Delay(keep_alive.INTERVAL)
         self._longest_request = Delay(options.request_timeout_secs)
         self._upstream = Upstream(connections, roster.monitors, options, Delay(options.token_timeout_secs))
         self._open, self._budget = FairShare(options.max_open_requests), FairShare(options.max_buffered_size)
@@ -107,7 +108,7 @@ class Handler:
             with Timeout(self._longest_request):
                 call = await read_call(client, record, holding, options, self._router.chars_per_token)
                 record.is_streamed = call.is_streamed
-                stop_keep_alive = self._keep_alive(client).stop if call.is_streamed else lambda: None
+                stop_keep_alive = KeepAlive(client, self._first_comment).stop if call.is_streamed else lambda: None
                 try:
                     reply = await self._attempt(call, client, stop_keep_alive)
                 finally:

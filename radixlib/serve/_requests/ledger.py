@@ -1,7 +1,6 @@
 """Where requests that have ended go: into the metrics, and into the request log."""
 
-import asyncio
-
+from radixlib.serve._delay import Delay
 from radixlib.serve._requests.metrics import Metrics
 from radixlib.serve._requests.record import Record
 from radixlib.serve._requests.request_log import RequestLog
@@ -16,19 +15,18 @@ class Ledger:
         self._metrics = metrics
         self.log: RequestLog | None = None
         self._ended: list[Record] = []
-        self._timer: asyncio.TimerHandle | None = None
+        self._delay = Delay(LONGEST_DELAY)
 
     def add(self, record: Record) -> None:
+        if not self._ended:
+            self._delay.start(self.settle)
         self._ended.append(record)
         if len(self._ended) >= BATCH:
             self.settle()
-        elif self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(LONGEST_DELAY, self.settle)
 
     def settle(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-        ended, self._ended, self._timer = self._ended, [], None
+        self._delay.cancel(self.settle)
+        ended, self._ended = self._ended, []
         for record in ended:
             self._metrics.note_end(record)
         if self.log is not None:
