@@ -82,14 +82,15 @@ class LogFile:
 
     def _write_lines(self, descriptor: int) -> None:
         """A line stops waiting once it has been written up to its line feed."""
-        data, written = b"".join(self._lines[:]), 0
+        lines = self._lines[:]
+        data, written = b"".join(lines), 0
         try:
             while written < len(data):
                 written += os.write(descriptor, memoryview(data)[written:])
         finally:
             whole = data.rfind(b"\n", 0, written + 1) + 1
             with self._lock:
-                del self._lines[: data.count(b"\n", 0, whole)]
+                del self._lines[: len(lines) - data.count(b"\n", whole)]
                 self._waiting_bytes -= whole
 
     def _open(self) -> int:

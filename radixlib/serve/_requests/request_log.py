@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
@@ -27,6 +28,8 @@ STOP_REASONS = frozenset(
     """stop length tool_calls function_call content_filter abort error end_turn tool_use max_tokens stop_sequence
     pause_turn refusal completed incomplete failed cancelled max_output_tokens eos word limit""".split()  # noqa: SIM905
 )
+
+_Seconds = TypeVar("_Seconds", float, float | None)
 
 
 class Line(msgspec.Struct, omit_defaults=True):
@@ -78,15 +81,14 @@ class RequestLog:
     def write(self, records: Iterable[Record]) -> None:
         epoch = time.time() - time.monotonic()
         for record in records:
-            self.file.add(msgspec.json.encode(self._line_of(record, round(epoch + record.arrived, 6))) + b"\n")
+            self.file.add(msgspec.json.encode(self._line_of(record, rounded(epoch + record.arrived))) + b"\n")
 
     def _line_of(self, record: Record, began: float) -> Line:
         line = Line(
-            VERSION, began, record.id, record.path, record.status, round(record.duration, 6), record.attempts,
+            VERSION, began, record.id, record.path, record.status, rounded(record.duration), record.attempts,
             record.is_streamed, record.tenant or None, record.model,
         )  # fmt: skip
-        if record.queue_wait is not None:
-            line.queue_wait = round(record.queue_wait, 6)
+        line.queue_wait = rounded(record.queue_wait)
         if (route := record.route) is not None:
             line.worker, line.predicted_delay = name_of(route.worker), rounded(route.expected_delay)
             line.decode_worker = None if route.decode_worker is route.worker else name_of(route.decode_worker)
@@ -114,8 +116,9 @@ def name_of(worker: Worker) -> str:
     return without_password(worker.url) if "@" in worker.url else worker.url
 
 
-def rounded(seconds: float | None) -> float | None:
-    return seconds and round(seconds, 6)
+def rounded(seconds: _Seconds) -> _Seconds:
+    """To microseconds. `round(seconds, 6)` goes through decimal digits, at several times the cost."""
+    return seconds and round(seconds * 1e6) / 1e6
 
 
 def read_secret() -> bytes:
